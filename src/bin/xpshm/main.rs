@@ -1,0 +1,3 @@
+//! The `xpshm` command.
+
+fn main() {}

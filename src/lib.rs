@@ -1,0 +1,1 @@
+//! A UCX shared-memory transport.

@@ -1,0 +1,1 @@
+//! One safe API over every XPMEM variant.
