@@ -1,0 +1,27 @@
+//! What the end-to-end tests share: the UCX and MPI installs, C fixtures, jobs with a
+//! deadline, the plugin's reports, and the VM.
+
+// Each test binary uses its own part of this.
+#![allow(dead_code, unused_imports)]
+
+mod fixture;
+mod installs;
+mod job;
+mod report;
+pub mod vm;
+
+pub use fixture::{Fixture, fixtures};
+pub use installs::{Mpi, Ucx, plugin, prefix};
+pub use job::{Job, Outcome};
+pub use report::{Bytes, Report};
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Checks every row of a table, even after one fails, and then names all that failed.
+pub fn each<T: std::fmt::Debug>(rows: impl IntoIterator<Item = T>, check: impl Fn(&T)) {
+    let failed: Vec<T> = rows
+        .into_iter()
+        .filter(|row| catch_unwind(AssertUnwindSafe(|| check(row))).is_err())
+        .collect();
+    assert!(failed.is_empty(), "failed rows: {failed:?}");
+}
