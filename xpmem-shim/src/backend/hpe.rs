@@ -1,0 +1,105 @@
+//! HPE/SGI's library. Its header is not public, so the signatures are those that its users call.
+
+use std::ffi::{c_int, c_void};
+
+use nix::sys::mman::ProtFlags;
+
+use super::calls::{Calls, Common, Mapper, Plain};
+use super::{Address, Backend, checked};
+use crate::library::Library;
+use crate::memory::{Mapping, page_size};
+use crate::{Error, Unusable};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+pub(super) fn open(library: &Library) -> Result<Box<dyn Backend>, Unusable> {
+    // Beside the `_2` calls, the plain names are an older interface that is known to fail.
+    Ok(if library.address_of("xpmem_make_2").is_some() {
+        Box::new(Calls {
+            common: Common::load(library, "_2")?,
+            mapper: Congruent(Second::load(library)?),
+        })
+    } else {
+        Box::new(Calls {
+            common: Common::load(library, "")?,
+            mapper: Congruent(Plain::load(library)?),
+        })
+    })
+}
+
+/// `xpmem_attach_2` and `xpmem_detach_2`.
+struct Second {
+    attach: unsafe extern "C" fn(i64, libc::off_t, usize, *mut c_void) -> *mut c_void,
+    detach: unsafe extern "C" fn(*mut c_void, usize) -> c_int,
+}
+
+impl Second {
+    fn load(library: &Library) -> Result<Self, Unusable> {
+        // SAFETY: the fields have the types with which GASNet calls these functions.
+        unsafe {
+            Ok(Self {
+                attach: library.function("xpmem_attach_2")?,
+                detach: library.function("xpmem_detach_2")?,
+            })
+        }
+    }
+}
+
+impl Mapper for Second {
+    unsafe fn attach(&self, from: Address, len: usize, at: usize) -> Result<usize, Error> {
+        // SAFETY: the caller gives up whatever is at `at`.
+        checked(
+            "xpmem_attach_2",
+            || unsafe { (self.attach)(from.apid, from.offset, len, at as _) } as i64,
+        )
+        .map(|address| address as usize)
+    }
+
+    unsafe fn detach(&self, address: usize, len: usize) -> Result<(), Error> {
+        // SAFETY: the caller is done with the attachment.
+        checked("xpmem_detach_2", || unsafe {
+            (self.detach)(address as _, len)
+        })
+        .map(drop)
+    }
+}
+
+/// Attaches whole pages, at an address that equals the offset modulo 2 MiB. Anywhere else, HPE's
+/// module answers a touch of a huge page with SIGBUS.
+struct Congruent<M>(M);
+
+impl<M: Mapper> Congruent<M> {
+    fn attach_in_reservation(&self, from: Address, len: usize) -> Result<usize, Error> {
+        let room = Mapping::new(len.saturating_add(HUGE_PAGE), ProtFlags::PROT_NONE)?;
+        let at = room.address() + (from.offset as usize).wrapping_sub(room.address()) % HUGE_PAGE;
+        // SAFETY: `at` and the `len` bytes after it are in the reservation.
+        let address = unsafe { self.0.attach(from, len, at) }?;
+        // Unmapping an attachment kills the process, so go by where it really is.
+        room.unmap_around(address..address.saturating_add(len));
+        Ok(address)
+    }
+}
+
+impl<M: Mapper> Mapper for Congruent<M> {
+    unsafe fn attach(&self, from: Address, len: usize, at: usize) -> Result<usize, Error> {
+        let len = whole_pages(len)?;
+        if at == 0
+            && let Ok(address) = self.attach_in_reservation(from, len)
+        {
+            return Ok(address);
+        }
+        // The caller's address; or the module's own choice, in case it takes no other.
+        // SAFETY: the contract is the same.
+        unsafe { self.0.attach(from, len, at) }
+    }
+
+    unsafe fn detach(&self, address: usize, len: usize) -> Result<(), Error> {
+        // SAFETY: the contract is the same, and attach rounded the length likewise.
+        unsafe { self.0.detach(address, whole_pages(len)?) }
+    }
+}
+
+fn whole_pages(len: usize) -> Result<usize, Error> {
+    len.checked_next_multiple_of(page_size())
+        .ok_or(Error::Range { start: 0, len })
+}
