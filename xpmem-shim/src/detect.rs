@@ -1,18 +1,14 @@
 //! Finds the node's XPMEM.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
-
-use crate::backend::{self, DEVICE};
+use crate::backend;
+use crate::device_file::{self, blame};
 use crate::export::Driver;
 use crate::library::Library;
 use crate::search::Search;
+use crate::self_test::Failure;
 use crate::{Choice, Unusable, Variant, Xpmem, self_test};
 
 /// What [`detect`] may use.
@@ -119,7 +115,7 @@ fn try_library(library: &Library, choice: Choice) -> Detection {
 }
 
 fn try_device() -> Detection {
-    match device_fault() {
+    match device_file::fault() {
         Some(why @ (Unusable::NoDevice | Unusable::NotTheDevice)) => Detection::nothing(why),
         _ => start(Variant::Device, None),
     }
@@ -127,15 +123,10 @@ fn try_device() -> Detection {
 
 fn start(variant: Variant, library: Option<&Library>) -> Detection {
     let mut module_version = None;
-    let xpmem = backend::open(library)
-        .and_then(|backend| {
-            module_version = backend.version();
-            prove(variant, &Driver::new(variant, backend))
-        })
-        .map_err(|why| match why {
-            Unusable::SelfTest { .. } => device_fault().unwrap_or(why),
-            _ => why,
-        });
+    let xpmem = backend::open(library).and_then(|backend| {
+        module_version = backend.version();
+        prove(variant, &Driver::new(variant, backend))
+    });
     if let Err(Unusable::ModuleVersion(version)) = xpmem {
         module_version = Some(version);
     }
@@ -156,24 +147,11 @@ fn prove(variant: Variant, driver: &Arc<Driver>) -> Result<Xpmem, Unusable> {
             tracing::debug!("exporting ranges, as the whole address space gave: {failure}");
             tested(Xpmem::exporting_ranges(driver))
         })
-        .map_err(|failure| Unusable::SelfTest {
-            variant,
-            reason: failure.to_string(),
+        .map_err(|failure| match failure {
+            Failure::Call(error) => blame(variant, error),
+            _ => Unusable::SelfTest {
+                variant,
+                reason: failure.to_string(),
+            },
         })
-}
-
-/// What is wrong with the device, learnt without opening it, since it could not be closed again.
-fn device_fault() -> Option<Unusable> {
-    match fs::metadata(DEVICE) {
-        Err(error) => (error.kind() == ErrorKind::NotFound).then_some(Unusable::NoDevice),
-        Ok(file) if !file.file_type().is_char_device() => Some(Unusable::NotTheDevice),
-        Ok(file) => matches!(
-            access(DEVICE, AccessFlags::R_OK | AccessFlags::W_OK),
-            Err(Errno::EACCES | Errno::EPERM)
-        )
-        .then(|| Unusable::DeviceDenied {
-            owner: file.uid(),
-            mode: file.mode() & 0o777,
-        }),
-    }
 }

@@ -41,7 +41,7 @@ impl Extent {
 /// A back end, and the process that opened it.
 pub(crate) struct Driver {
     variant: Variant,
-    backend: Box<dyn Backend>,
+    backend: Arc<dyn Backend>,
     origin: Origin,
 }
 
@@ -49,7 +49,7 @@ impl Driver {
     pub(crate) fn new(variant: Variant, backend: Box<dyn Backend>) -> Arc<Self> {
         Arc::new(Self {
             variant,
-            backend,
+            backend: backend.into(),
             origin: Origin::current(),
         })
     }
@@ -151,9 +151,10 @@ impl Xpmem {
         self.0.driver.variant
     }
 
-    /// The back end's own calls.
-    pub fn backend(&self) -> Result<&dyn Backend, Error> {
-        self.0.driver.backend()
+    /// The back end's own calls, which outlive this value and its exports.
+    pub fn backend(&self) -> Result<Arc<dyn Backend>, Error> {
+        let driver = &self.0.driver;
+        driver.origin.check().map(|()| Arc::clone(&driver.backend))
     }
 
     /// Whether one export covers the whole address space.

@@ -15,7 +15,7 @@ pub fn page_size() -> usize {
 }
 
 /// The end of the addresses that the kernel hands out unasked.
-pub(crate) fn end_of_user_space() -> usize {
+pub fn end_of_user_space() -> usize {
     if cfg!(target_arch = "x86_64") {
         return (1 << 47) - page_size();
     }

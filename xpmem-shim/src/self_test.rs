@@ -7,10 +7,18 @@ use std::os::fd::AsRawFd;
 
 use nix::sys::mman::ProtFlags;
 
-use crate::Xpmem;
 use crate::memory::{Mapping, page_size};
+use crate::{Error, Xpmem};
 
-type Failure = Box<dyn std::error::Error>;
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error(transparent)]
+    Call(#[from] Error),
+    #[error("its pipe failed: {0}")]
+    Pipe(#[from] io::Error),
+    #[error("attach returned {0:#x}, which {1}")]
+    Attachment(usize, &'static str),
+}
 
 /// Exports a page, attaches it, and checks that both addresses show the same memory.
 pub(crate) fn run(xpmem: &Xpmem) -> Result<(), Failure> {
@@ -27,7 +35,7 @@ pub(crate) fn run(xpmem: &Xpmem) -> Result<(), Failure> {
     let alias = attachment.as_ptr().cast();
     if let Err(failure) = check_alias(&pipe, source, alias) {
         attachment.abandon();
-        return Err(format!("attach returned {alias:p}, which {failure}").into());
+        return Err(Failure::Attachment(alias as usize, failure));
     }
     Ok(())
 }
@@ -59,9 +67,8 @@ fn nonce() -> u64 {
 struct Pipe(PipeReader, PipeWriter);
 
 impl Pipe {
-    fn new() -> Result<Self, Failure> {
-        let (reader, writer) =
-            io::pipe().map_err(|error| format!("cannot make a pipe: {error}"))?;
+    fn new() -> io::Result<Self> {
+        let (reader, writer) = io::pipe()?;
         Ok(Self(reader, writer))
     }
 

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::os::fd::{IntoRawFd, RawFd};
 
 use super::{Address, Backend, DEVICE, PERMIT_MODE, check_version, checked};
+use crate::device_file::blame;
 use crate::{Error, Unusable, Variant};
 
 /// An ioctl's argument.
@@ -45,9 +46,15 @@ pub(super) fn open() -> Result<Box<dyn Backend>, Unusable> {
         .read(true)
         .write(true)
         .open(DEVICE)
-        .map_err(|error| Unusable::SelfTest {
-            variant: Variant::Device,
-            reason: format!("cannot open {DEVICE}: {error}"),
+        .map_err(|error| {
+            let errno = error.raw_os_error().unwrap_or(libc::EIO);
+            blame(
+                Variant::Device,
+                Error::Call {
+                    call: "opening the device",
+                    errno,
+                },
+            )
         })?;
     let device = Device(file.into_raw_fd());
     check_version(device.version().ok_or(Unusable::NotTheDevice)?)?;

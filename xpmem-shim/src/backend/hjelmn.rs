@@ -4,6 +4,7 @@ use std::ffi::c_int;
 
 use super::calls::{Calls, Common, Plain};
 use super::{Backend, check_version, checked};
+use crate::device_file::blame;
 use crate::library::Library;
 use crate::{Unusable, Variant};
 
@@ -15,10 +16,7 @@ pub(super) fn open(library: &Library) -> Result<Box<dyn Backend>, Unusable> {
     // SAFETY: that is the function's type.
     let init: unsafe extern "C" fn() -> c_int = unsafe { library.function("xpmem_init") }?;
     // SAFETY: it opens the device and closes nothing, so an earlier user of the library is unharmed.
-    checked("xpmem_init", || unsafe { init() }).map_err(|error| Unusable::SelfTest {
-        variant: Variant::Hjelmn,
-        reason: error.to_string(),
-    })?;
+    checked("xpmem_init", || unsafe { init() }).map_err(|error| blame(Variant::Hjelmn, error))?;
     calls.version().map_or(Ok(()), check_version)?;
     Ok(Box::new(calls))
 }

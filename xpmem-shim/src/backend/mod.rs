@@ -77,6 +77,11 @@ pub trait Backend: Send + Sync {
     unsafe fn detach(&self, address: usize, len: usize) -> Result<(), Error>;
 }
 
+/// Whether `library` is the drop-in libxpmem. It is loaded to find out.
+pub fn is_drop_in(library: &std::path::Path) -> bool {
+    Library::open(library).is_ok_and(|library| library.is_drop_in())
+}
+
 /// Opens a library's back end, or with none the device's.
 pub(crate) fn open(library: Option<&Library>) -> Result<Box<dyn Backend>, Unusable> {
     match library.map(|library| (library.variant(), library)) {
