@@ -1,1 +1,3 @@
 //! A UCX shared-memory transport.
+
+pub mod launch;

@@ -1,12 +1,14 @@
 //! The `xpshm` command.
 
-mod launch;
+mod exec;
+mod install;
 mod plugin;
 mod run;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use uct_xpshm::launch;
 
 /// Fast transfers between the MPI and UCX processes of one node, over whichever XPMEM it has.
 #[derive(Parser)]
@@ -20,11 +22,14 @@ struct Cli {
 enum Command {
     /// Run a command with the plugin
     Run(run::Args),
+    /// Install the command, the plugin and their companion files under a prefix
+    Install(install::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Install(args) => install::main(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("xpshm: {error:#}");

@@ -1,0 +1,71 @@
+//! Makes launchers carry our variables to other nodes. MPICH's carries everything unasked.
+
+use std::collections::BTreeSet;
+use std::env;
+
+use super::open_mpi::Parameters;
+use super::{Variables, text_of};
+
+/// Open MPI 4 collects the `-x` lines of tuning files here. Unlike `mca_base_env_list`, this
+/// list does not forbid `-x` on the command line.
+pub const OPEN_MPI_4_LIST: &str = "OMPI_MCA_mca_base_env_list_internal";
+const OPEN_MPI_5_LIST: &str = "PMIX_MCA_pmdl_ompi_include_envars";
+
+/// What makes Open MPI and Slurm pass on `ours`, and the plugin's settings.
+pub(super) fn variables(ours: &Variables) -> Variables {
+    let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let mut names: BTreeSet<String> = inherited
+        .filter(|name| concerns_plugin(name))
+        .chain(ours.keys().cloned())
+        .collect();
+
+    let mut lists = Variables::new();
+    // `sbatch --export=NONE` hands its choice down to `srun` in these.
+    for variable in ["SLURM_EXPORT_ENV", "SRUN_EXPORT_ENV"] {
+        if let Some(list) = text_of(variable).and_then(|list| for_slurm(&list, &names)) {
+            lists.insert(variable.into(), list.into());
+        }
+    }
+
+    names.retain(|name| !name.starts_with("OMPI_"));
+    let parameters = Parameters::read();
+    let (variable, list) = match parameters.get("mca_base_env_list") {
+        Some(list) => {
+            let delimiter = parameters.get("mca_base_env_list_delimiter");
+            let list = extended(&list, delimiter.as_deref().unwrap_or(";"), &names);
+            ("OMPI_MCA_mca_base_env_list", list)
+        }
+        None => {
+            let list = text_of(OPEN_MPI_4_LIST).unwrap_or_default();
+            (OPEN_MPI_4_LIST, extended(&list, ";", &names))
+        }
+    };
+    lists.insert(variable.into(), list.into());
+
+    let list = text_of(OPEN_MPI_5_LIST).unwrap_or_else(|| "OMPI_*,OPAL_*".into());
+    lists.insert(OPEN_MPI_5_LIST.into(), extended(&list, ",", &names).into());
+    lists
+}
+
+fn concerns_plugin(name: &str) -> bool {
+    name.starts_with("UCX_XPSHM_") || ["UCX_TLS", "UCX_ALLOC_PRIO"].contains(&name)
+}
+
+fn for_slurm(list: &str, names: &BTreeSet<String>) -> Option<String> {
+    match list.split(',').next()?.to_ascii_uppercase().as_str() {
+        "ALL" => None,
+        "NONE" | "NIL" => Some(extended("", ",", names)),
+        _ => Some(extended(list, ",", names)),
+    }
+}
+
+/// `list`, whose entries are `NAME` or `NAME=VALUE`, with those of `names` that it lacks.
+fn extended(list: &str, delimiter: &str, names: &BTreeSet<String>) -> String {
+    let mut entries: Vec<&str> = list.split(delimiter).filter(|e| !e.is_empty()).collect();
+    for name in names {
+        if !entries.iter().any(|e| e.split('=').next() == Some(name)) {
+            entries.push(name);
+        }
+    }
+    entries.join(delimiter)
+}

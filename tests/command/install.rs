@@ -1,0 +1,108 @@
+//! `xpshm install`, and programs linked against its prefix.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::launchers::checked_program;
+use crate::support::{Fixture, Job, Mpi, each};
+use crate::{User, XPSHM, assert_carried, source, stdout, variables};
+
+/// A prefix that is no longer where it was installed.
+fn moved_prefix(user: &User) -> PathBuf {
+    fs::rename(user.install("first", &[]), user.path("moved")).unwrap();
+    user.path("moved")
+}
+
+fn pkg_config(user: &User, prefix: &Path, package: &str) -> Vec<String> {
+    let mut command = user.command("pkg-config");
+    command.env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"));
+    let flags = stdout(command.args(["--cflags", "--libs", package]));
+    flags.split_whitespace().map(String::from).collect()
+}
+
+#[test]
+fn a_moved_prefix_runs_jobs_with_its_own_plugin() {
+    let (user, mpi) = (User::new(), Mpi::OpenMpi);
+    let prefix = moved_prefix(&user);
+    let xpshm = prefix.join("bin/xpshm");
+    let set = variables(&stdout(user.command(&xpshm).args(["run", "env"])));
+    let plugin = prefix.join("lib/libuct_xpshm.so");
+    assert_eq!(Path::new(&set["LD_PRELOAD"]), plugin);
+    let job = mpi.launch(2).arg(xpshm).arg("run");
+    assert_carried(&job.arg(checked_program(mpi)).run(), 2);
+}
+
+#[test]
+fn ucx_finds_the_plugin_by_its_plugin_path() {
+    let (user, mpi) = (User::new(), Mpi::CondaOpenMpi);
+    let job = mpi.launch_over_ucx(2).arg(checked_program(mpi));
+    let job = job.env("UCX_PLUGIN_PATH", moved_prefix(&user).join("lib"));
+    assert_carried(&job.run(), 2);
+}
+
+#[test]
+fn the_modulefile_man_page_and_completions_work() {
+    let user = User::new();
+    let prefix = moved_prefix(&user);
+    let script = r#"
+        eval "$(MODULEPATH=$0/share/modulefiles modulecmd bash load xpshm)"
+        command -v xpshm
+        pkg-config --modversion xpshm
+        man -w xpshm xpshm-run
+        . "$XPSHM_ROOT/share/bash-completion/completions/xpshm"
+        COMP_WORDS=(xpshm ins) COMP_CWORD=1
+        _xpshm xpshm ins xpshm
+        echo "${COMPREPLY[@]}""#;
+    let printed = stdout(user.command("bash").args(["-ec", script]).arg(&prefix));
+    let (prefix, version) = (prefix.display(), env!("CARGO_PKG_VERSION"));
+    let pages = format!("{prefix}/share/man/man1/xpshm.1\n{prefix}/share/man/man1/xpshm-run.1");
+    assert_eq!(
+        printed,
+        format!("{prefix}/bin/xpshm\n{version}\n{pages}\ninstall\n")
+    );
+}
+
+#[test]
+fn an_installed_command_installs_over_itself() {
+    let user = User::new();
+    let xpshm = user.install("prefix", &[]).join("bin/xpshm");
+    stdout(user.command(&xpshm).args(["install", "--prefix", "prefix"]));
+    assert!(fs::read(xpshm).unwrap() == fs::read(XPSHM).unwrap());
+}
+
+#[test]
+fn names_the_file_that_it_cannot_write() {
+    let user = User::new();
+    let prefix = user.write("a-file", "kept");
+    let job = Job::new(XPSHM).args(["install", "--prefix"]).arg(&prefix);
+    let outcome = job.try_run();
+    assert_eq!(outcome.code, 1);
+    assert!(outcome.stderr.contains("a-file/lib"), "{outcome}");
+    assert_eq!(fs::read_to_string(prefix).unwrap(), "kept");
+}
+
+#[test]
+fn linking_is_as_good_as_preloading() {
+    let user = User::new();
+    let ours = pkg_config(&user, &moved_prefix(&user), "xpshm");
+    let ring = vec![source("examples/c/ring.c").display().to_string()];
+    // With libuct first, its own symbols win over the plugin's.
+    let ucx = ["-Wl,--no-as-needed", "-lucp", "-luct", "-Wl,--as-needed"].map(String::from);
+    let ucx = ucx.to_vec();
+    let orders = [
+        vec![&ring, &ours],
+        vec![&ours, &ring],
+        vec![&ring, &ucx, &ours],
+        vec![&ours, &ucx, &ring],
+    ];
+    each([Mpi::OpenMpi, Mpi::Mpich, Mpi::CondaOpenMpi], |&mpi| {
+        for order in &orders {
+            let fixture = Fixture::new("ring", &[]).flags(["-Wl,--as-needed"]);
+            let program = mpi.build(fixture.flags(order.iter().copied().flatten()));
+            let job = mpi.launch(2).env("UCX_TLS", "sm,self");
+            assert_carried(&job.arg(&program).run(), 2);
+            // It names a temporary prefix, so no later run can use it.
+            fs::remove_dir_all(program.parent().unwrap()).unwrap();
+        }
+    });
+}
