@@ -106,3 +106,24 @@ fn linking_is_as_good_as_preloading() {
         }
     });
 }
+
+#[test]
+fn libxpmem_comes_on_request_and_stays_out_of_the_plugin() {
+    let user = User::new();
+    assert!(!user.install("plain", &[]).join("lib/libxpmem.so").exists());
+    let prefix = user.install("full", &["--with-libxpmem"]);
+    let client = "#include <xpmem.h>\nint main(void) { return xpmem_init(); }\n";
+    let mut compile = user.command("cc");
+    compile
+        .args(["-Wall", "-Werror"])
+        .arg(user.write("client.c", client));
+    stdout(compile.args(pkg_config(&user, &prefix, "cray-xpmem")));
+
+    let headers = |file: &Path| stdout(user.command("readelf").args(["-Wds"]).arg(file));
+    assert!(headers(&user.path("a.out")).contains("[libxpmem.so.0]"));
+    let plugin = headers(&prefix.join("lib/libuct_xpshm.so"));
+    assert!(plugin.contains("soname: [libuct_xpshm.so]") && plugin.contains("NODELETE"));
+    for file in [plugin, headers(&prefix.join("bin/xpshm"))] {
+        assert!(!file.contains(" xpmem_init\n") && !file.contains("[libxpmem"));
+    }
+}

@@ -3,6 +3,7 @@
 mod environment;
 mod install;
 mod launchers;
+mod packaging;
 mod process;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,0 +1,119 @@
+//! The ways to get xpshm without a checkout. Each builds it again, without optimisation.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::launchers::checked_program;
+use crate::support::{Job, Mpi, Ucx, prefix};
+use crate::{User, assert_carried, source, stdout};
+
+fn quick(program: impl AsRef<Path>, target: &Path) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command
+        .env("CARGO_TARGET_DIR", target)
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16");
+    command
+}
+
+/// A repository that holds the working tree as it is now.
+fn snapshot(user: &User) -> PathBuf {
+    let repository = user.path("repository");
+    stdout(
+        user.command("git")
+            .args(["init", "-q", "--bare"])
+            .arg(&repository),
+    );
+    for step in ["add -A", "-c user.name=test -c user.email= commit -qm test"] {
+        let mut git = user.command("git");
+        git.env("GIT_DIR", &repository)
+            .env("GIT_WORK_TREE", source(""));
+        stdout(git.args(step.split(' ')));
+    }
+    repository
+}
+
+/// Unpacks the workspace's crates, and returns the arguments that install from them alone.
+fn packaged_crates(user: &User, target: &Path) -> Vec<String> {
+    let mut package = quick(env!("CARGO"), target);
+    package.args(["package", "--workspace", "--no-verify", "--allow-dirty"]);
+    stdout(package.current_dir(source("")));
+    let unpack = |name: &str| {
+        let folder = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
+        let archive = target.join(format!("package/{folder}.crate"));
+        stdout(user.command("tar").arg("-xf").arg(archive));
+        user.path(&folder).display().to_string()
+    };
+    ["xpmem-shim", "xpmem-dropin", "xpshm-embed"]
+        .map(|name| format!("--config=patch.crates-io.{name}.path={:?}", unpack(name)))
+        .into_iter()
+        .chain([format!("--path={}", unpack("xpshm"))])
+        .collect()
+}
+
+fn assert_runs_a_job(user: &User, xpshm: &Path) {
+    let mpi = Mpi::OpenMpi;
+    let job = mpi.launch(2).env("XDG_CACHE_HOME", user.path("cache"));
+    let job = job.arg(xpshm).arg("run").arg(checked_program(mpi));
+    assert_carried(&job.run(), 2);
+}
+
+#[test]
+#[ignore = "builds the project again"]
+fn packaging_by_cargo_install_needs_no_build_folder() {
+    let user = User::new();
+    let target = user.path("target");
+    let url = format!("file://{}", snapshot(&user).display());
+    let from_git = ["--locked", "--git", &url, "xpshm"].map(String::from);
+    let ways = [
+        ("from-git", from_git.to_vec()),
+        ("from-crates", packaged_crates(&user, &target)),
+    ];
+    for (root, arguments) in &ways {
+        let mut cargo = quick(env!("CARGO"), &target);
+        cargo
+            .current_dir(user.path(""))
+            .args(["install", "--root", root]);
+        stdout(cargo.args(arguments));
+    }
+    fs::remove_dir_all(target).unwrap();
+    for (root, _) in ways {
+        assert_runs_a_job(&user, &user.path(root).join("bin/xpshm"));
+    }
+}
+
+#[test]
+#[ignore = "builds the project again"]
+fn packaging_as_an_archive_runs_on_glibc_2_28() {
+    let user = User::new();
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("archive");
+    let archive = stdout(quick(source("ci/release"), &target).arg(user.path("")));
+    stdout(
+        user.command("tar")
+            .args(["--strip-components=1", "-xf", archive.trim_end()]),
+    );
+
+    for file in ["bin/xpshm", "lib/libuct_xpshm.so", "lib/libxpmem.so.0"] {
+        let needs = stdout(user.command("readelf").args(["--version-info", file]));
+        let minors = needs.split("Name: GLIBC_").skip(1).map(|version| {
+            let minor = version.split(['.', ' ']).nth(1);
+            minor
+                .and_then(|minor| minor.parse::<u32>().ok())
+                .expect(version)
+        });
+        let newest = minors.max().expect("the file uses glibc");
+        assert!(newest <= 28, "{file} needs glibc 2.{newest}");
+    }
+
+    let arch = std::env::consts::ARCH;
+    let glibc = prefix("sysroot").join(format!("{arch}-conda-linux-gnu/sysroot/lib64"));
+    // The sysroot has no libgcc_s, and conda-forge's is old enough.
+    let libraries = format!("{}:{}", glibc.display(), Ucx::NEWEST.lib().display());
+    let on_old_glibc = Job::new(glibc.join("ld-2.28.so"))
+        .args(["--library-path", &libraries])
+        .arg(user.path("bin/xpshm"))
+        .arg("--version");
+    assert!(on_old_glibc.run().stdout.starts_with("xpshm "));
+    assert_runs_a_job(&user, &user.path("bin/xpshm"));
+}
