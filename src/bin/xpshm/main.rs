@@ -1,8 +1,10 @@
 //! The `xpshm` command.
 
+mod bench;
 mod exec;
 mod install;
 mod plugin;
+mod ranks;
 mod run;
 
 use std::process::ExitCode;
@@ -24,12 +26,19 @@ enum Command {
     Run(run::Args),
     /// Install the command, the plugin and their companion files under a prefix
     Install(install::Args),
+    /// Time the plugin beside its rivals, on this node
+    Bench(bench::Args),
+    /// One process of a job that bench or memprobe started
+    #[command(hide = true)]
+    Rank(ranks::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Install(args) => install::main(args),
+        Command::Bench(args) => bench::main(args),
+        Command::Rank(args) => ranks::main(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("xpshm: {error:#}");

@@ -1,0 +1,171 @@
+//! Keeps a case's contenders alive together, and has them take short turns.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::lineup::{Contender, Entrant};
+use super::progress::Progress;
+use super::results::{Cost, Point};
+use super::tools::Tools;
+use crate::ranks::carried::Carried;
+use crate::ranks::job::Timing;
+
+const FEWEST_ITERATIONS: usize = 2;
+/// One lucky turn must not make the next one endless.
+const MOST_GROWTH: f64 = 16.0;
+
+#[derive(Clone, Copy)]
+pub struct Effort {
+    pub launches: usize,
+    pub rounds: usize,
+    pub turn: Duration,
+}
+
+/// All that one contender did.
+#[derive(Clone, Default)]
+pub struct Record {
+    /// Seconds per message, for each point and round.
+    pub times: Vec<Vec<f64>>,
+    pub costs: Vec<Cost>,
+    pub reports: Vec<String>,
+    payload: u64,
+}
+
+impl Record {
+    /// Fails unless the plugin carried all that was sent.
+    pub fn confirm(&self) -> Result<()> {
+        let mut carried = Carried::default();
+        carried.add(&self.reports)?;
+        carried.confirm(self.payload)
+    }
+}
+
+pub fn measure(
+    contenders: &[Contender],
+    points: &[Point],
+    tools: &Tools,
+    effort: Effort,
+    progress: &mut Progress,
+) -> Result<Vec<Record>> {
+    let blank = Record {
+        times: vec![Vec::new(); points.len()],
+        ..Record::default()
+    };
+    let mut records = vec![blank; contenders.len()];
+    let mut iterations = vec![vec![FEWEST_ITERATIONS; points.len()]; contenders.len()];
+    let largest = points.iter().map(|point| point.bytes).max().unwrap_or(0);
+    for launch in 0..effort.launches {
+        progress.show(&format!("launch {}: starting", launch + 1));
+        let mut players = Vec::new();
+        for (contender, record) in contenders.iter().zip(&mut records) {
+            let entrant = contender.start(tools, largest);
+            let entrant = entrant.with_context(|| contender.name.clone())?;
+            record.costs.extend(entrant.cost);
+            players.push(Player {
+                contender,
+                entrant,
+                record,
+                turn: effort.turn,
+            });
+        }
+        for (index, point) in points.iter().enumerate() {
+            progress.show(&format!("launch {}: {}", launch + 1, point.label()));
+            for (player, iterations) in players.iter_mut().zip(&mut iterations) {
+                player.settle(point, &mut iterations[index])?;
+            }
+            for round in 0..effort.rounds {
+                for who in order(launch * effort.rounds + round, contenders.len()) {
+                    let time = players[who].take_turn(point, &mut iterations[who][index])?;
+                    players[who].record.times[index].push(time);
+                }
+            }
+            progress.advance();
+        }
+        finish(players)?;
+    }
+    Ok(records)
+}
+
+/// Each contender takes each place in turn, and every other cycle runs backwards.
+fn order(round: usize, count: usize) -> impl Iterator<Item = usize> {
+    let backwards = count > 2 && (round / count) % 2 == 1;
+    (0..count).map(move |place| (round + if backwards { count - 1 - place } else { place }) % count)
+}
+
+/// Launchers are slow to end, so they end together.
+fn finish(mut players: Vec<Player>) -> Result<()> {
+    for player in &mut players {
+        player.entrant.job.dismiss();
+    }
+    for player in players {
+        let reports = player.entrant.job.finish();
+        let reports = reports.with_context(|| player.contender.name.clone())?;
+        if player.contender.uses_plugin() {
+            player.record.reports.extend(reports);
+        }
+    }
+    Ok(())
+}
+
+struct Player<'a> {
+    contender: &'a Contender,
+    entrant: Entrant,
+    record: &'a mut Record,
+    turn: Duration,
+}
+
+impl Player<'_> {
+    /// Takes turns that do not count, until its buffers are warm and a turn has the right length.
+    fn settle(&mut self, point: &Point, iterations: &mut usize) -> Result<()> {
+        loop {
+            let before = *iterations;
+            self.take_turn(point, iterations)?;
+            if *iterations < before * MOST_GROWTH as usize {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns the slowest rank's seconds per message, and fits `iterations` to the next turn.
+    fn take_turn(&mut self, point: &Point, iterations: &mut usize) -> Result<f64> {
+        let command = format!("turn {} {} {iterations}", point.operation, point.bytes);
+        let what = || format!("{} at {}", self.contender.name, point.label());
+        let answers = self
+            .entrant
+            .job
+            .ask(self.entrant.players, |_| command.clone());
+        let mut slowest = Timing::default();
+        for answer in answers.with_context(what)? {
+            let timing = Timing::parse(&answer)?;
+            self.record.payload += timing.payload as u64;
+            if timing.messages > 0 && timing.seconds >= slowest.seconds {
+                slowest = timing;
+            }
+        }
+        let growth = (self.turn.as_secs_f64() / slowest.seconds).min(MOST_GROWTH);
+        *iterations = ((*iterations as f64 * growth) as usize).max(FEWEST_ITERATIONS);
+        Ok(slowest.seconds / slowest.messages as f64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn everyone_runs_once_a_round_and_in_every_place_equally() {
+        for count in 2..6 {
+            let mut places = vec![vec![0; count]; count];
+            for round in 0..2 * count {
+                let mut seen: Vec<_> = order(round, count).collect();
+                for (place, &who) in seen.iter().enumerate() {
+                    places[who][place] += 1;
+                }
+                seen.sort();
+                assert_eq!(seen, Vec::from_iter(0..count));
+            }
+            assert_eq!(places, vec![vec![2; count]; count]);
+        }
+    }
+}

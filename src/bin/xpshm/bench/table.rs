@@ -1,0 +1,179 @@
+//! The results as text or as Markdown.
+
+use super::results::{CaseResult, Results, Row, SUBJECT, Scale, Status};
+use crate::ranks::grid::Grid;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Style {
+    Plain,
+    Markdown,
+}
+
+pub fn case(case: &CaseResult, style: Style) -> String {
+    let (name, title) = (case.name, case.title);
+    let ranks = match case.ranks {
+        0..=2 => String::new(),
+        ranks => format!(" ({ranks} ranks)"),
+    };
+    let (mut text, indent) = match style {
+        Style::Plain => (format!("{name}: {title}{ranks}\n"), "  "),
+        Style::Markdown => (format!("### {title}{ranks}\n\n"), ""),
+    };
+    let grids = [times(case), scale(&case.scale)];
+    for grid in grids.iter().filter(|grid| grid.0.len() > 1) {
+        text += &match style {
+            Style::Plain => grid.plain(),
+            Style::Markdown => grid.markdown() + "\n",
+        };
+    }
+    let reason = case.reason.as_deref().unwrap_or_default();
+    let verdict = match (case.status, &case.carried) {
+        (Status::Ok, Some(carried)) => format!("UCX {}; {carried}", carried.ucx),
+        (Status::Skipped, _) => format!("skipped: {reason}"),
+        _ => format!("FAILED: {reason}"),
+    };
+    text + indent + &verdict + "\n"
+}
+
+/// What the figures were measured on, and how.
+pub fn footer(results: &Results) -> String {
+    let Results {
+        cpu,
+        cores,
+        launches,
+        rounds,
+        turn_ms,
+        ..
+    } = results;
+    let mpi = results.mpi.as_ref().map(|mpi| format!(", {mpi}"));
+    let mut text = format!(
+        "{cpu}, {cores} cores{}. Times are per message. A ratio above 1 means that xpshm is faster.\n\
+         Each is the median of {} paired turns of {turn_ms} ms (launches: {launches}).\n",
+        mpi.unwrap_or_default(),
+        launches * rounds,
+    );
+    if !results.env.is_empty() {
+        text += &format!("xpshm ran with {}\n", results.env.join(" "));
+    }
+    for (number, changes) in (1..).zip(&results.versus) {
+        text += &format!("alt{number} is xpshm with {}\n", changes.join(" "));
+    }
+    text
+}
+
+fn times(case: &CaseResult) -> Grid {
+    let others = &case.against;
+    let rivals = others.iter().filter(|name| !name.starts_with("alt"));
+    let has_fastest = rivals.count() > 1;
+    let first = if case.scale.is_empty() { "size" } else { "" };
+    let mut heading = vec![first.into(), "rate".into(), SUBJECT.into()];
+    heading.extend(others.iter().cloned());
+    heading.extend(others.iter().map(|name| format!("vs {name}")));
+    heading.extend(has_fastest.then(|| "vs fastest".into()));
+    heading.push("quartiles".into());
+
+    let line = |row: &Row| {
+        let mut cells = vec![row.point.label(), rate(row), time(row.ns[SUBJECT])];
+        cells.extend(others.iter().map(|name| time(row.ns[name])));
+        cells.extend(others.iter().map(|name| ratio(row.ratios[name].median)));
+        cells.extend(has_fastest.then(|| ratio(row.ratio)));
+        let spread = row.ratios[&row.fastest];
+        cells.push(format!("{:.2}–{:.2}", spread.q1, spread.q3));
+        cells
+    };
+    Grid(
+        [heading]
+            .into_iter()
+            .chain(case.rows.iter().map(line))
+            .collect(),
+    )
+}
+
+fn scale(scale: &[Scale]) -> Grid {
+    let heading = [
+        "",
+        "start-up",
+        "hub Pss",
+        "hub fds",
+        "hub mappings",
+        "Pss a peer",
+        "fds a peer",
+    ];
+    let line = |Scale {
+                    idle_peers,
+                    contender,
+                    cost,
+                }: &Scale| {
+        vec![
+            format!("{contender}, {idle_peers} idle"),
+            time(cost.start_up_ms * 1e6),
+            format!("{:.0} KiB", cost.hub_pss_kib),
+            format!("{:.0}", cost.hub_descriptors),
+            format!("{:.0}", cost.hub_mappings),
+            format!("{:.0} KiB", cost.peer_pss_kib),
+            format!("{:.1}", cost.peer_descriptors),
+        ]
+    };
+    let heading = heading.map(String::from).into();
+    Grid(
+        [heading]
+            .into_iter()
+            .chain(scale.iter().map(line))
+            .collect(),
+    )
+}
+
+fn ratio(ratio: f64) -> String {
+    format!("{ratio:.2}×")
+}
+
+/// The plugin's messages a second while they are small, and its bandwidth after that.
+fn rate(row: &Row) -> String {
+    let ns = row.ns[SUBJECT];
+    match row.point.bytes {
+        ..=128 => format!("{} M/s", three_digits(1e3 / ns)),
+        bytes => format!("{} GB/s", three_digits(bytes as f64 / ns)),
+    }
+}
+
+fn time(ns: f64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
+    let unit = units.into_iter().find(|(scale, _)| ns >= scale * 0.9995);
+    let (scale, unit) = unit.unwrap_or((1.0, "ns"));
+    format!("{} {unit}", three_digits(ns / scale))
+}
+
+fn three_digits(figure: f64) -> String {
+    let decimals = usize::from(figure < 99.95) + usize::from(figure < 9.995);
+    format!("{figure:.decimals$}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::results::tests::row;
+    use super::*;
+
+    #[test]
+    fn times_have_three_digits_and_a_fitting_unit() {
+        let texts = [7.123, 99.96, 999.6, 12_340.0, 5e6].map(time);
+        assert_eq!(
+            texts,
+            ["7.12 ns", "100 ns", "1.00 µs", "12.3 µs", "5.00 ms"]
+        );
+    }
+
+    #[test]
+    fn markdown_shows_each_rival_and_the_fastest() {
+        let case = CaseResult {
+            against: vec!["ucx".into(), "ob1".into()],
+            rows: vec![row(2048)],
+            ..CaseResult::default()
+        };
+        assert_eq!(
+            times(&case).markdown(),
+            "| size | rate | xpshm | ucx | ob1 | vs ucx | vs ob1 | vs fastest | quartiles |\n\
+             |---|--:|--:|--:|--:|--:|--:|--:|--:|\n\
+             | 2 KiB | 2.05 GB/s | 1.00 µs | 3.00 µs | 2.00 µs | 3.00× | 2.00× | 2.00× | 2.00–2.00 |\n"
+        );
+    }
+}

@@ -1,0 +1,105 @@
+//! The processes that `bench` and `memprobe` start, and the means to steer them.
+//!
+//! A rank connects to its job's socket, says `ok RANK`, and sleeps. It answers each line that it
+//! is sent with `ok ...`, `error TEXT` or `skip TEXT`, and ends when the socket closes.
+
+pub mod bare;
+pub mod carried;
+pub mod cpus;
+pub mod footprint;
+pub mod grid;
+pub mod job;
+mod link;
+mod pattern;
+mod perftest;
+pub mod settings;
+pub mod ucp;
+pub mod ucp_job;
+mod ucp_rank;
+mod ucp_turns;
+pub mod units;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use link::Link;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    role: Role,
+}
+
+#[derive(clap::Subcommand)]
+enum Role {
+    /// UCP workers
+    Ucp {
+        library: PathBuf,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Copies with no transport in the way
+    Bare {
+        method: bare::Method,
+        copiers: usize,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Both ends of a ucx_perftest
+    Perftest {
+        program: PathBuf,
+        test: String,
+        #[command(flatten)]
+        place: Place,
+    },
+}
+
+/// Where a rank stands in its job.
+#[derive(clap::Args)]
+struct Place {
+    directory: PathBuf,
+    rank: usize,
+}
+
+/// Something that this machine lacks, which is a reason to skip and not a failure.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unavailable(pub String);
+
+/// The command line that starts this executable in a role, short of its place.
+pub fn command_line(role: &str, arguments: &[&Path]) -> Result<Vec<OsString>> {
+    let mut line = vec![executable()?.into(), "rank".into(), role.into()];
+    line.extend(arguments.iter().map(OsString::from));
+    Ok(line)
+}
+
+pub fn executable() -> Result<PathBuf> {
+    std::env::current_exe().context("cannot find the xpshm executable")
+}
+
+/// A thousand workers need several thousand descriptors.
+pub fn allow_many_descriptors() -> Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let (Role::Ucp { place, .. } | Role::Bare { place, .. } | Role::Perftest { place, .. }) =
+        &args.role;
+    let mut link = Link::connect(place)?;
+    let served = match &args.role {
+        Role::Ucp { library, .. } => ucp_rank::serve(&mut link, place, library),
+        Role::Bare {
+            method, copiers, ..
+        } => bare::serve(&mut link, place, *method, *copiers),
+        Role::Perftest { program, test, .. } => perftest::serve(&mut link, program, test),
+    };
+    if let Err(error) = &served {
+        link.refuse(error);
+    }
+    served.map(|()| ExitCode::SUCCESS)
+}

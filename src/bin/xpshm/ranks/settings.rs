@@ -1,0 +1,91 @@
+//! The environment that sets one job apart from its rivals.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+/// Lists that `xpshm run` or the modulefile may have added the plugin to, with their separators.
+const LISTS: [(&str, &[char]); 2] = [("LD_PRELOAD", &[':', ' ']), ("UCX_ALLOC_PRIO", &[','])];
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub with_plugin: bool,
+    /// `NAME=VALUE` for each rank. A later one wins.
+    assignments: Vec<String>,
+}
+
+impl Settings {
+    /// UCX's own shared memory.
+    pub fn stock() -> Self {
+        Self::default().and(["UCX_TLS=sm,self"])
+    }
+
+    /// The plugin alone.
+    pub fn plugin() -> Self {
+        let loaded = Self {
+            with_plugin: true,
+            ..Self::default()
+        };
+        loaded.and(["UCX_TLS=xpshm,self"])
+    }
+
+    pub fn and(mut self, more: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.assignments.extend(more.into_iter().map(Into::into));
+        self
+    }
+
+    /// A command that lacks only the rank's program: `launcher`, these settings, and `xpshm run`.
+    pub fn command(&self, launcher: &[OsString], directory: &Path) -> Result<Command> {
+        let mut line = launcher.to_vec();
+        line.push("env".into());
+        line.extend(self.assignments.iter().map(OsString::from));
+        let mut command = Command::new(&line[0]);
+        command.args(&line[1..]);
+        forget_plugin(&mut command);
+        if self.with_plugin {
+            let mut report = OsString::from("UCX_XPSHM_REPORT=");
+            report.push(directory.join("reports"));
+            command.arg(report);
+            command.arg(super::executable()?).args(["run", "--"]);
+        } else {
+            forget_plugin_settings(&mut command);
+        }
+        Ok(command)
+    }
+}
+
+/// Undoes an enclosing `xpshm run` or `module load`.
+pub fn forget_plugin(command: &mut Command) {
+    command.env_remove("UCX_PLUGIN_PATH");
+    for (name, separators) in LISTS {
+        let Ok(list) = env::var(name) else { continue };
+        let is_ours = |entry: &str| entry == "md:xpshm" || entry.contains("libuct_xpshm.so");
+        let kept: Vec<_> = list.split(separators).filter(|e| !is_ours(e)).collect();
+        match kept.is_empty() {
+            true => command.env_remove(name),
+            false => command.env(name, kept.join(&separators[0].to_string())),
+        };
+    }
+}
+
+pub fn forget_plugin_settings(command: &mut Command) {
+    for (name, _) in env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"UCX_XPSHM_") {
+            command.env_remove(name);
+        }
+    }
+}
+
+/// For clap.
+pub fn parse_assignment(text: &str) -> Result<String, String> {
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    match text.split_once('=') {
+        Some((name, _)) if is_name(name) => Ok(text.into()),
+        _ => Err("expected NAME=VALUE, such as UCX_RNDV_THRESH=16k".into()),
+    }
+}
