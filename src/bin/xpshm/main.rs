@@ -3,6 +3,7 @@
 mod bench;
 mod exec;
 mod install;
+mod memprobe;
 mod plugin;
 mod ranks;
 mod run;
@@ -28,6 +29,8 @@ enum Command {
     Install(install::Args),
     /// Time the plugin beside its rivals, on this node
     Bench(bench::Args),
+    /// Report what each process costs in memory, beside stock UCX
+    Memprobe(memprobe::Args),
     /// One process of a job that bench or memprobe started
     #[command(hide = true)]
     Rank(ranks::Args),
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Install(args) => install::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Memprobe(args) => memprobe::main(args),
         Command::Rank(args) => ranks::main(args),
     };
     outcome.unwrap_or_else(|error| {

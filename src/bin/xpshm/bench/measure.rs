@@ -22,6 +22,17 @@ pub struct Effort {
     pub turn: Duration,
 }
 
+impl Effort {
+    /// As many rounds, with no new starts.
+    pub fn in_one_launch(self) -> Self {
+        Self {
+            launches: 1,
+            rounds: self.launches * self.rounds,
+            ..self
+        }
+    }
+}
+
 /// All that one contender did.
 #[derive(Clone, Default)]
 pub struct Record {
@@ -68,6 +79,13 @@ pub fn measure(
                 record,
                 turn: effort.turn,
             });
+        }
+        for Player {
+            contender, entrant, ..
+        } in &mut players
+        {
+            let gathered = entrant.job.gather(entrant.players);
+            gathered.with_context(|| contender.name.clone())?;
         }
         for (index, point) in points.iter().enumerate() {
             progress.show(&format!("launch {}: {}", launch + 1, point.label()));

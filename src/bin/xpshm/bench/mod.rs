@@ -30,6 +30,8 @@ use results::{CaseResult, Cost, Point, Results, Row, Scale, Status};
 use table::Style;
 use tools::Tools;
 
+const MOST_PEERS_TO_RELAUNCH: usize = 256;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Cases to run [default: all but the ceilings]
@@ -111,6 +113,16 @@ impl Args {
         }
     }
 
+    /// Unless told otherwise, spares launches that take long and change little.
+    fn effort_for(&self, case: &Case, points: &[Point]) -> Effort {
+        let is_vast = points[0].idle_peers > Some(MOST_PEERS_TO_RELAUNCH);
+        // ucx_perftest allocates anew for each turn.
+        match self.launches.is_none() && (is_vast || case.setup == Setup::Perftest) {
+            true => self.effort().in_one_launch(),
+            false => self.effort(),
+        }
+    }
+
     /// The points of a case, grouped by the jobs that can serve them.
     fn points(&self, case: &Case) -> Vec<Vec<Point>> {
         let sizes = match case.any_size {
@@ -135,7 +147,8 @@ impl Args {
     }
 
     fn steps(&self, case: &Case) -> usize {
-        self.points(case).concat().len() * self.effort().launches
+        let steps = |points: &Vec<Point>| points.len() * self.effort_for(case, points).launches;
+        self.points(case).iter().map(steps).sum()
     }
 }
 
@@ -233,7 +246,8 @@ fn run_case(
     for points in args.points(case) {
         let idle_peers = points[0].idle_peers.unwrap_or(0);
         let contenders = lineup::contenders(case.setup, idle_peers, tools, &tuning)?;
-        let records = measure::measure(&contenders, &points, tools, args.effort(), progress)?;
+        let effort = args.effort_for(case, &points);
+        let records = measure::measure(&contenders, &points, tools, effort, progress)?;
         let everyone = || contenders.iter().zip(&records);
 
         result.ranks = contenders[0].ranks();

@@ -1,6 +1,6 @@
 //! The ratios as an SVG picture, with a panel for each case.
 
-use super::results::{CaseResult, Results, Row};
+use super::results::{CaseResult, Results, Row, Status};
 
 const COLUMNS: usize = 3;
 const PANEL: (f64, f64) = (400.0, 270.0);
@@ -17,7 +17,9 @@ const COLOURS: [&str; 6] = [
 
 pub fn svg(results: &Results) -> String {
     let cases = results.cases.iter();
-    let cases: Vec<_> = cases.filter(|case| case.reason.is_none()).collect();
+    let cases: Vec<_> = cases
+        .filter(|case| case.status != Status::Failed && !case.rows.is_empty())
+        .collect();
     let width = PANEL.0 * cases.len().clamp(2, COLUMNS) as f64;
     let height = HEADER + PANEL.1 * cases.len().div_ceil(COLUMNS) as f64;
     let mpi = results.mpi.as_ref().map(|mpi| format!(", {mpi}"));

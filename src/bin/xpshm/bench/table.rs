@@ -48,7 +48,7 @@ pub fn footer(results: &Results) -> String {
     let mpi = results.mpi.as_ref().map(|mpi| format!(", {mpi}"));
     let mut text = format!(
         "{cpu}, {cores} cores{}. Times are per message. A ratio above 1 means that xpshm is faster.\n\
-         Each is the median of {} paired turns of {turn_ms} ms (launches: {launches}).\n",
+         Each is the median of {} paired turns of {turn_ms} ms.\n",
         mpi.unwrap_or_default(),
         launches * rounds,
     );

@@ -1,13 +1,12 @@
 //! What a process costs, from /proc.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde::Serialize;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub struct Footprint {
     /// A page that N processes map counts 1/N.
     pub pss_kib: u64,
@@ -45,6 +44,23 @@ impl Footprint {
     pub fn of_each(pids: &[i32]) -> Result<Vec<Self>> {
         pids.iter().map(|&pid| Self::of(pid)).collect()
     }
+}
+
+/// What more this node could hold, or this container if that is less.
+pub fn available_kib() -> Option<u64> {
+    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
+    let on_node = meminfo
+        .lines()
+        .find_map(|line| kib(line, "MemAvailable:"))?;
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::"));
+    let limits = Path::new(group.unwrap_or("/"))
+        .ancestors()
+        .filter_map(|group| {
+            let path = format!("/sys/fs/cgroup{}/memory.max", group.display());
+            Some(fs::read_to_string(path).ok()?.trim().parse::<u64>().ok()? / 1024)
+        });
+    limits.chain([on_node]).min()
 }
 
 fn kib(line: &str, name: &str) -> Option<u64> {

@@ -95,8 +95,11 @@ impl Job {
         Ok(())
     }
 
-    /// Waits until `count` ranks have started.
+    /// Waits until `count` ranks have started, unless they are known to have.
     pub fn gather(&mut self, count: usize) -> Result<()> {
+        if self.ranks.len() >= count {
+            return Ok(());
+        }
         let start = Instant::now();
         while self.ranks.len() < count {
             if readable(&[&self.listener])?.is_empty() {

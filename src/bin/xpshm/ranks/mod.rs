@@ -10,7 +10,7 @@ pub mod footprint;
 pub mod grid;
 pub mod job;
 mod link;
-mod pattern;
+pub mod pattern;
 mod perftest;
 pub mod settings;
 pub mod ucp;

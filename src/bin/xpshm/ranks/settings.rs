@@ -71,7 +71,7 @@ pub fn forget_plugin(command: &mut Command) {
     }
 }
 
-pub fn forget_plugin_settings(command: &mut Command) {
+fn forget_plugin_settings(command: &mut Command) {
     for (name, _) in env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"UCX_XPSHM_") {
             command.env_remove(name);
