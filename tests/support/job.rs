@@ -109,6 +109,8 @@ impl Job {
         let mut child = self
             .command()
             .env("UCX_XPSHM_REPORT", folder.path())
+            // Launchers name their files by pid, and jobs that run side by side have the same pids.
+            .env("TMPDIR", folder.path())
             .stdin(Stdio::null())
             .stdout(File::create(&stdout).unwrap())
             .stderr(File::create(&stderr).unwrap())
@@ -147,8 +149,9 @@ impl Job {
                 command.arg("--map-root-user");
             }
             // The shell stays as PID 1, which takes signals differently from other processes.
-            let init = r#"PATH=$PATH:/usr/sbin ip link set lo up && "$@"; exit $?"#;
-            command.args(["--net", "--pid", "--mount-proc", "--kill-child"]);
+            let init = r#"PATH=$PATH:/usr/sbin ip link set lo up &&
+                mount -t tmpfs none /dev/shm && "$@"; exit $?"#;
+            command.args(["--net", "--ipc", "--pid", "--mount-proc", "--kill-child"]);
             command.args(["sh", "-c", init, "sh", "env"]);
         }
         command.args(
