@@ -51,13 +51,20 @@ impl Mapping {
         unsafe { libc::madvise(self.0.start as *mut _, self.0.len(), libc::MADV_WIPEONFORK) == 0 }
     }
 
-    /// Unmaps all but `taken`, which has a new owner.
+    /// Whether nothing has been mapped over any part.
+    #[cfg(feature = "hpe")]
+    pub(crate) fn is_intact(&self) -> bool {
+        // The kernel takes this advice only for private anonymous memory.
+        self.wipe_on_fork()
+    }
+
+    /// Unmaps all but the part `taken`, which has a new owner.
     #[cfg(feature = "hpe")]
     pub(crate) fn unmap_around(self, taken: Range<usize>) {
         let Range { start, end } = self.0;
         std::mem::forget(self);
-        drop(Self(start..taken.start.clamp(start, end)));
-        drop(Self(taken.end.clamp(start, end)..end));
+        drop(Self(start..taken.start));
+        drop(Self(taken.end..end));
     }
 }
 

@@ -73,10 +73,14 @@ impl<M: Mapper> Congruent<M> {
         let room = Mapping::new(len.saturating_add(HUGE_PAGE), ProtFlags::PROT_NONE)?;
         let at = room.address() + (from.offset as usize).wrapping_sub(room.address()) % HUGE_PAGE;
         // SAFETY: `at` and the `len` bytes after it are in the reservation.
-        let address = unsafe { self.0.attach(from, len, at) }?;
-        // Unmapping an attachment kills the process, so go by where it really is.
-        room.unmap_around(address..address.saturating_add(len));
-        Ok(address)
+        let attached = unsafe { self.0.attach(from, len, at) };
+        if attached == Ok(at) {
+            room.unmap_around(at..at + len);
+        } else if !room.is_intact() {
+            // Whatever the library says, it attached here, and to unmap that kills the process.
+            std::mem::forget(room);
+        }
+        attached
     }
 }
 

@@ -16,7 +16,7 @@ use std::ffi::c_int;
 
 use crate::library::Library;
 pub use crate::origin::Origin;
-use crate::{Error, Unusable, Variant};
+use crate::{Error, Unusable};
 
 /// The module's device.
 pub const DEVICE: &str = "/dev/xpmem";
@@ -86,14 +86,14 @@ pub fn is_drop_in(library: &std::path::Path) -> bool {
 pub(crate) fn open(library: Option<&Library>) -> Result<Box<dyn Backend>, Unusable> {
     match library.map(|library| (library.variant(), library)) {
         #[cfg(feature = "hjelmn")]
-        Some((Variant::Hjelmn, library)) => hjelmn::open(library),
+        Some((crate::Variant::Hjelmn, library)) => hjelmn::open(library),
         #[cfg(feature = "hpe")]
-        Some((Variant::Hpe, library)) => hpe::open(library),
+        Some((crate::Variant::Hpe, library)) => hpe::open(library),
         Some((variant, _)) => Err(Unusable::NotCompiledIn(variant)),
         #[cfg(feature = "device")]
         None => device::open(),
         #[cfg(not(feature = "device"))]
-        None => Err(Unusable::NotCompiledIn(Variant::Device)),
+        None => Err(Unusable::NotCompiledIn(crate::Variant::Device)),
     }
 }
 
