@@ -139,3 +139,7 @@ impl Mapper for Plain {
         checked("xpmem_detach", || unsafe { (self.detach)(address as _) }).map(drop)
     }
 }
+
+#[cfg(test)]
+#[path = "header_tests.rs"]
+mod header_tests;
