@@ -1,0 +1,123 @@
+//! Guarded copies, by the routine that suits the CPU and the size.
+#![allow(unsafe_code)]
+
+use std::sync::LazyLock;
+
+use super::guard::{self, CopyRoutine, Routines, VECTOR_MIN};
+use super::span::Span;
+use crate::error::{Error, Result};
+
+/// From here on, a copy has outgrown the first-level cache.
+const LONG_MIN: usize = 32 << 10;
+
+struct Engine {
+    routines: Routines,
+    streaming_min: usize,
+}
+
+static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
+    // SAFETY: takes no pointer.
+    let reported = unsafe { libc::sysconf(libc::_SC_LEVEL3_CACHE_SIZE) };
+    let cache = usize::try_from(reported)
+        .ok()
+        .filter(|&size| size > 0)
+        .unwrap_or(32 << 20);
+    Engine {
+        routines: guard::routines()
+            .next()
+            .expect("the last set runs on every CPU"),
+        // Source and target together then overflow the cache. A huge cache is shared by many cores.
+        streaming_min: (cache / 2).clamp(4 << 20, 16 << 20),
+    }
+});
+
+/// Copies `source` to `target`, which has the same length and does not overlap it.
+#[inline(always)]
+pub fn copy(target: Span, source: Span) -> Result<()> {
+    copy_part(target, source, source.len())
+}
+
+/// Copies one part of a transfer of `total` bytes.
+#[inline(always)]
+pub fn copy_part(target: Span, source: Span, total: usize) -> Result<()> {
+    let routine = if source.len() < VECTOR_MIN {
+        guard::xpshm_copy_short
+    } else if total >= ENGINE.streaming_min {
+        ENGINE.routines.streaming
+    } else if source.len() >= LONG_MIN {
+        ENGINE.routines.long
+    } else {
+        ENGINE.routines.vector
+    };
+    run(routine, target, source)
+}
+
+#[inline(always)]
+fn run(routine: CopyRoutine, target: Span, source: Span) -> Result<()> {
+    assert!(target.len() == source.len());
+    // SAFETY: both are spans of this length, which the routine takes, and the CPU can run it.
+    match unsafe { routine(target.as_ptr(), source.as_ptr(), source.len()) } {
+        0 => Ok(()),
+        _ => Err(Error::Fault),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::memfd::{MFdFlags, memfd_create};
+    use nix::unistd::ftruncate;
+
+    use super::*;
+    use crate::os::host::page_size;
+    use crate::os::mapping::Mapping;
+
+    /// Each routine, with the shortest length that it takes.
+    fn every_routine() -> impl Iterator<Item = (CopyRoutine, usize)> {
+        guard::routines()
+            .flat_map(|set| [set.vector, set.long, set.streaming])
+            .map(|routine| (routine, VECTOR_MIN))
+            .chain([(guard::xpshm_copy_short as CopyRoutine, 0)])
+    }
+
+    #[test]
+    fn every_routine_copies_its_range_and_no_more() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut source: Vec<u8> = (0..1200).map(|_| random.u8(1..)).collect();
+        for (routine, shortest) in every_routine() {
+            for len in shortest..1000 {
+                let (from, to) = (random.usize(..128), random.usize(..128));
+                let mut target = vec![0; 1200];
+                let mut expected = target.clone();
+                expected[to..to + len].copy_from_slice(&source[from..from + len]);
+                let source = Span::of_mut(&mut source).part(from, len);
+                run(routine, Span::of_mut(&mut target).part(to, len), source).unwrap();
+                assert_eq!(target, expected, "{len} bytes from {from} to {to}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_routine_survives_sigbus_and_sigsegv() {
+        guard::install();
+        let len = 2 * page_size();
+        let file = memfd_create(c"shrunk", MFdFlags::MFD_CLOEXEC).unwrap();
+        ftruncate(&file, len as i64).unwrap();
+        let shrunk = Mapping::new(&file, 0, len).unwrap();
+        ftruncate(&file, len as i64 / 2).unwrap();
+        // SAFETY: the first pages are never mapped.
+        let unmapped = unsafe { Span::new(std::ptr::without_provenance(64), len) };
+        let mut good = vec![0; len];
+        for (routine, _) in every_routine() {
+            for bad in [shrunk.span(), unmapped] {
+                assert_eq!(
+                    run(routine, Span::of_mut(&mut good), bad),
+                    Err(Error::Fault)
+                );
+                assert_eq!(
+                    run(routine, bad, Span::of_mut(&mut good)),
+                    Err(Error::Fault)
+                );
+            }
+        }
+    }
+}

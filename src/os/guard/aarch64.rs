@@ -1,0 +1,41 @@
+//! The guarded routines for aarch64. They need nothing beyond ARMv8.0.
+
+use std::arch::{asm, global_asm};
+
+use super::Routines;
+
+global_asm!(include_str!("aarch64.s"), options(raw));
+
+unsafe extern "C" {
+    fn xpshm_copy_neon(target: *mut u8, source: *const u8, len: usize) -> usize;
+    fn xpshm_stream_neon(target: *mut u8, source: *const u8, len: usize) -> usize;
+}
+
+/// The sets that this CPU can run, best first.
+pub fn routines() -> impl Iterator<Item = Routines> {
+    std::iter::once(Routines {
+        vector: xpshm_copy_neon,
+        long: xpshm_copy_neon,
+        streaming: xpshm_stream_neon,
+    })
+}
+
+pub fn program_counter(context: &mut libc::ucontext_t) -> &mut u64 {
+    &mut context.uc_mcontext.pc
+}
+
+#[inline(always)]
+pub fn prefetch_to_read(address: *const u8) {
+    // SAFETY: a prefetch has no effect that a program can see, and never faults.
+    unsafe {
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
+    };
+}
+
+#[inline(always)]
+pub fn prefetch_to_write(address: *const u8) {
+    // SAFETY: as above.
+    unsafe {
+        asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
+    };
+}

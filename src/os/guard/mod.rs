@@ -1,0 +1,40 @@
+//! The fault guard: copies and atomics that fail with an error where they would raise a signal.
+//!
+//! They are a few assembly routines. The signal handler knows them by their addresses alone, so an
+//! access that succeeds pays nothing.
+#![allow(unsafe_code)]
+
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+mod arch;
+pub mod atomic;
+mod handler;
+
+#[cfg(not(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("xpshm supports Linux on x86-64 and aarch64");
+
+pub use arch::{prefetch_to_read, prefetch_to_write, routines};
+pub use handler::install;
+
+/// Takes a target, a source and a length. Returns 0, or 1 after a fault.
+pub type CopyRoutine = unsafe extern "C" fn(*mut u8, *const u8, usize) -> usize;
+
+/// The shortest length that the routines of a [`Routines`] take.
+pub const VECTOR_MIN: usize = 256;
+
+/// Copies for one kind of CPU.
+#[derive(Clone, Copy)]
+pub struct Routines {
+    pub vector: CopyRoutine,
+    /// For lengths that outgrow the first-level cache.
+    pub long: CopyRoutine,
+    /// Stores past the caches. A release store afterwards orders them as it does any other.
+    pub streaming: CopyRoutine,
+}
+
+unsafe extern "C" {
+    pub fn xpshm_copy_short(target: *mut u8, source: *const u8, len: usize) -> usize;
+}

@@ -1,0 +1,59 @@
+//! Process-wide events: fork, exit, and threads of our own.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use crate::error::{During, Result};
+
+pub fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the hook stays valid.
+    unsafe { libc::atexit(hook) };
+}
+
+/// The hook may only do what is allowed in a signal handler.
+pub fn in_forked_child(hook: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the hook stays valid.
+    unsafe { libc::pthread_atfork(None, None, Some(hook)) };
+}
+
+/// Makes descriptor `old` a copy of `new`. That lets go of its file, and keeps its number taken.
+pub fn replace_descriptor(old: RawFd, new: RawFd) {
+    // SAFETY: `old` stays open, so its owner is left with a valid descriptor.
+    unsafe { libc::dup3(new, old, libc::O_CLOEXEC) };
+}
+
+/// Starts a small thread that takes none of the application's signals.
+pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let before = SigSet::all()
+        .thread_swap_mask(SigmaskHow::SIG_SETMASK)
+        .during("blocking signals")?;
+    let thread = std::thread::Builder::new()
+        .name("xpshm".into())
+        .stack_size(128 << 10)
+        .spawn(work);
+    before.thread_set_mask().during("unblocking signals")?;
+    thread.map(drop).during("starting a thread (see ulimit -u)")
+}
+
+/// A static reference that a fork hook can read and clear, as it takes no lock.
+pub struct StaticSlot<T: 'static>(AtomicPtr<T>, PhantomData<&'static T>);
+
+impl<T> StaticSlot<T> {
+    pub const fn empty() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
+    }
+
+    pub fn get(&self) -> Option<&'static T> {
+        // SAFETY: only `set` stores here: null, or a static reference.
+        unsafe { self.0.load(Ordering::Acquire).as_ref() }
+    }
+
+    pub fn set(&self, value: Option<&'static T>) {
+        let pointer = value.map_or(std::ptr::null(), std::ptr::from_ref);
+        self.0.store(pointer.cast_mut(), Ordering::Release);
+    }
+}

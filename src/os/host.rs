@@ -1,0 +1,52 @@
+//! Facts about this node and this process.
+
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
+
+use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage};
+use nix::unistd::{SysconfVar, gethostname, getpid, sysconf};
+
+pub fn page_size() -> usize {
+    static SIZE: OnceLock<usize> = OnceLock::new();
+    *SIZE.get_or_init(|| match sysconf(SysconfVar::PAGE_SIZE) {
+        Ok(Some(size)) => size as usize,
+        _ => 4096,
+    })
+}
+
+/// Text that is the same in every container of a node, and differs between nodes.
+pub fn node_name() -> Vec<u8> {
+    std::fs::read("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| gethostname().unwrap_or_default().into_encoded_bytes())
+}
+
+/// A number that other processes cannot guess.
+pub fn random() -> u64 {
+    // The standard library seeds this hash from the kernel. A forked child has its parent's seed,
+    // and may have its pid in another namespace, hence the time.
+    RandomState::new().hash_one((getpid(), std::time::SystemTime::now()))
+}
+
+/// A number that two processes share if each finds the other in `/proc` under the pid and start
+/// time that the other knows itself by. 0 if `/proc` belongs to another PID namespace.
+pub fn proc_view() -> u64 {
+    let namespace = |path| std::fs::metadata(path).map_or(0, |link| link.ino());
+    let own = std::fs::read_link("/proc/self").ok();
+    if own.and_then(|pid| pid.to_str()?.parse().ok()) != Some(getpid().as_raw()) {
+        return 0;
+    }
+    namespace("/proc/self/ns/pid") ^ namespace("/proc/self/ns/time") << 32
+}
+
+/// The soft limit on a resource; `u64::MAX` if there is none.
+pub fn limit(resource: Resource) -> u64 {
+    getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft)
+}
+
+/// How many page faults this thread has taken.
+pub fn page_faults() -> i64 {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| {
+        usage.minor_page_faults() + usage.major_page_faults()
+    })
+}

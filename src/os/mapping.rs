@@ -1,0 +1,79 @@
+//! Shared mappings of a file.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::stat::fstat;
+
+use super::host::page_size;
+use super::span::Span;
+use crate::error::{During, Error, Result};
+
+/// A shared, writable mapping. Its bytes are reached only as atomics and spans.
+#[derive(Debug)]
+pub struct Mapping {
+    start: NonNull<c_void>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, and hands out only atomics and raw ranges.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps a range of a file that cannot shrink. The range is checked, so no access can fault.
+    pub fn new(file: impl AsFd, offset: u64, len: usize) -> Result<Self> {
+        let size = fstat(&file).during("inspecting shared memory")?.st_size as u64;
+        let fits = offset <= size && len as u64 <= size - offset;
+        let length = NonZeroUsize::new(len)
+            .filter(|_| fits && offset.is_multiple_of(page_size() as u64))
+            .ok_or(Error::Malformed("place in shared memory"))?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe {
+            mmap(
+                None,
+                length,
+                access,
+                MapFlags::MAP_SHARED,
+                file,
+                offset as i64,
+            )
+        }
+        .during("mapping shared memory (see ulimit -v and vm.max_map_count)")?;
+        Ok(Self { start, len })
+    }
+
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: the range stays mapped while it is borrowed, and holds no Rust value.
+        unsafe { Span::new(self.start.as_ptr().cast(), self.len) }
+    }
+
+    /// The word at a byte offset, which is rounded down to a multiple of 8.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: in bounds and aligned, and every process treats it as an atomic.
+        unsafe { AtomicU64::from_ptr(self.span().part(offset & !7, 8).as_ptr().cast()) }
+    }
+
+    /// The 32-bit word at a byte offset, which is rounded down to a multiple of 4.
+    #[inline]
+    pub fn half_word(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: in bounds and aligned, and every process treats it as an atomic.
+        unsafe { AtomicU32::from_ptr(self.span().part(offset & !3, 4).as_ptr().cast()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the mapping any more.
+        let _ = unsafe { munmap(self.start, self.len) };
+    }
+}

@@ -1,0 +1,13 @@
+//! What the transport needs from Linux and the CPU, behind safe types.
+
+pub mod arena;
+pub mod cma;
+pub mod copy;
+pub mod datagram;
+pub mod guard;
+pub mod hooks;
+pub mod host;
+pub mod life;
+pub mod mapping;
+pub mod span;
+pub mod witness;
