@@ -1,0 +1,306 @@
+//! The `UCX_XPSHM_*` settings: their names, defaults and accepted spellings.
+
+use std::path::PathBuf;
+
+use tracing::level_filters::LevelFilter;
+use xpmem_shim::{Choice, Variant};
+
+/// What every setting's name starts with.
+pub const PREFIX: &str = "UCX_XPSHM_";
+
+/// The values of all settings. They hold for the whole process.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Whether the plugin offers itself to UCX.
+    pub enable: bool,
+    /// Which XPMEM back end and library to use.
+    pub xpmem: xpmem_shim::Options,
+    /// The folder that gets a report at exit.
+    pub report: Option<PathBuf>,
+    /// How much is logged to standard error.
+    pub log: LevelFilter,
+    /// The transport's name.
+    pub name: String,
+    /// Whether `process_vm_*` may be used.
+    pub cma: bool,
+    /// Whether to let other processes of this user past Yama.
+    pub ptracer: bool,
+    /// Whether both ends share a large copy.
+    pub cooperate: bool,
+    /// The smallest copy that is shared, in bytes.
+    pub cooperate_min: usize,
+    /// The most XPMEM windows that an interface keeps.
+    pub max_windows: usize,
+    /// The most bytes that an interface's windows pin.
+    pub max_pinned: usize,
+    /// How many senders can have a ring of their own.
+    pub lanes: usize,
+    /// How many messages such a ring holds.
+    pub slots: usize,
+    /// How many full-size buffers the other senders share.
+    pub cells: usize,
+}
+
+/// One setting.
+pub struct Setting {
+    /// Its name, without [`PREFIX`].
+    pub name: &'static str,
+    /// Its value when unset.
+    pub default: &'static str,
+    /// The values that it takes.
+    pub accepts: &'static str,
+    /// What it does.
+    pub meaning: &'static str,
+    store: fn(&mut Settings, &str) -> Option<()>,
+}
+
+/// A value that a setting does not take.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{PREFIX}{name} cannot be '{value}': it accepts {accepts}")]
+pub struct BadSetting {
+    name: &'static str,
+    value: String,
+    accepts: &'static str,
+}
+
+const YES_OR_NO: &str = "y or n (also yes, no, on, off, true, false, 1, 0)";
+
+macro_rules! settings {
+    ($($name:literal = $default:literal, $($field:ident).+ from $parse:expr, $accepts:expr, $meaning:literal;)*) => {
+        /// Every setting.
+        pub const ALL: &[Setting] = &[$(Setting {
+            name: $name,
+            default: $default,
+            accepts: $accepts,
+            meaning: $meaning,
+            store: |settings, text| {
+                let parse: fn(&str) -> Option<_> = $parse;
+                settings.$($field).+ = parse(text)?;
+                Some(())
+            },
+        }),*];
+    };
+}
+
+settings! {
+    "ENABLE" = "y", enable from flag, YES_OR_NO,
+        "Offer the xpshm transport to UCX.";
+    "VARIANT" = "auto", xpmem.choice from variant, "auto, hjelmn, hpe, device or none",
+        "The XPMEM back end. One that is named but cannot work is an error.";
+    "LIBRARY" = "", xpmem.library from path, "the path of a libxpmem, or nothing",
+        "Use this libxpmem and no other.";
+    "REPORT" = "", report from path, "the path of a folder, or nothing",
+        "Each process writes its byte counters to a JSON file in this folder at exit.";
+    "LOG" = "off", log from level, "off, error, warn, info, debug or trace",
+        "How much xpshm logs to standard error.";
+    "NAME" = "xpshm", name from name, "1 to 9 letters, digits or underscores",
+        "The transport's name. Read from the environment only.";
+    "CMA" = "y", cma from flag, YES_OR_NO,
+        "Copy with process_vm_readv and process_vm_writev where they are allowed.";
+    "PTRACER" = "y", ptracer from flag, YES_OR_NO,
+        "Under Yama scope 1, let this user's other processes in, as UCX's cma does.";
+    "COOPERATE" = "y", cooperate from flag, YES_OR_NO,
+        "Let both ends of a large transfer share the copy.";
+    "COOPERATE_MIN" = "16k", cooperate_min from |text| size(text).filter(|&n| n >= 8 << 10),
+        "a size of at least 8k, such as 64k, 64KB or 1m, or inf",
+        "The smallest shared copy. Mapped memory is shared from four times this size.";
+    "MAX_WINDOWS" = "512", max_windows from |text| count(text, 1, 16384),
+        "a number from 1 to 16384",
+        "The most XPMEM windows that one interface keeps attached.";
+    "MAX_PINNED" = "1g", max_pinned from |text| size(text).filter(|&n| n >= 8 << 20),
+        "a size of at least 8m, such as 256m, 256MB or 4g, or inf",
+        "The most bytes of other processes that one interface's windows keep pinned.";
+    "LANES" = "32", lanes from |text| count(text, 0, 32), "a number from 0 to 32",
+        "How many senders can have a ring of their own in a worker's mailbox.";
+    "SLOTS" = "128", slots from |text| count(text, 2, 4096).filter(|n| n.is_power_of_two()),
+        "a power of two from 2 to 4096",
+        "How many messages such a ring holds.";
+    "CELLS" = "32", cells from |text| count(text, 1, 1024), "a number from 1 to 1024",
+        "How many full-size buffers the senders without a ring share.";
+}
+
+impl Setting {
+    /// Stores the value that `text` spells in `settings`.
+    pub fn apply(&self, settings: &mut Settings, text: &str) -> Result<(), BadSetting> {
+        (self.store)(settings, unquoted(text)).ok_or_else(|| BadSetting {
+            name: self.name,
+            value: text.to_owned(),
+            accepts: self.accepts,
+        })
+    }
+
+    /// Its value in the environment.
+    pub fn in_env(&self) -> Option<String> {
+        std::env::var_os(format!("{PREFIX}{}", self.name))
+            .map(|text| text.to_string_lossy().into_owned())
+    }
+}
+
+impl Settings {
+    /// The settings as the environment gives them. `ucx.conf` is not read.
+    pub fn from_env() -> Result<Self, BadSetting> {
+        Self::from_lookup(Setting::in_env)
+    }
+
+    /// The settings as `lookup` gives them, with defaults for the rest.
+    pub fn from_lookup(lookup: impl Fn(&Setting) -> Option<String>) -> Result<Self, BadSetting> {
+        let mut settings = Self::default();
+        for setting in ALL {
+            if let Some(text) = lookup(setting) {
+                setting.apply(&mut settings, &text)?;
+            }
+        }
+        Ok(settings)
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let mut settings = Self {
+            enable: false,
+            xpmem: xpmem_shim::Options::default(),
+            report: None,
+            log: LevelFilter::OFF,
+            name: String::new(),
+            cma: false,
+            ptracer: false,
+            cooperate: false,
+            cooperate_min: 0,
+            max_windows: 0,
+            max_pinned: 0,
+            lanes: 0,
+            slots: 0,
+            cells: 0,
+        };
+        for setting in ALL {
+            (setting.store)(&mut settings, setting.default).expect("defaults are valid");
+        }
+        settings
+    }
+}
+
+/// Quotes reach us from `ucx.conf` and from job scripts that quote twice.
+fn unquoted(text: &str) -> &str {
+    let text = text.trim();
+    ['"', '\'']
+        .into_iter()
+        .find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote))
+        .unwrap_or(text)
+}
+
+fn flag(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "y" | "yes" | "on" | "true" | "1" => Some(true),
+        "n" | "no" | "off" | "false" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+fn variant(text: &str) -> Option<Choice> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" | "" => Some(Choice::Auto),
+        "hjelmn" => Some(Choice::Only(Variant::Hjelmn)),
+        "hpe" => Some(Choice::Only(Variant::Hpe)),
+        "device" => Some(Choice::Only(Variant::Device)),
+        "none" => Some(Choice::None),
+        _ => None,
+    }
+}
+
+fn path(text: &str) -> Option<Option<PathBuf>> {
+    Some((!text.is_empty()).then(|| text.into()))
+}
+
+fn level(text: &str) -> Option<LevelFilter> {
+    match flag(text) {
+        Some(true) => Some(LevelFilter::INFO),
+        Some(false) => Some(LevelFilter::OFF),
+        None if text.is_empty() => Some(LevelFilter::OFF),
+        None => text.parse().ok(),
+    }
+}
+
+fn name(text: &str) -> Option<String> {
+    let plain = text.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
+    (plain && (1..=9).contains(&text.len())).then(|| text.to_owned())
+}
+
+fn count(text: &str, least: usize, most: usize) -> Option<usize> {
+    size(text).filter(|n| (least..=most).contains(n))
+}
+
+/// As in UCX, every unit is a power of 1024.
+fn size(text: &str) -> Option<usize> {
+    let text = text.to_ascii_lowercase();
+    if text == "inf" {
+        return Some(usize::MAX);
+    }
+    let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let shift = match &text[digits.len()..] {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return None,
+    };
+    digits.trim().parse::<usize>().ok()?.checked_mul(1 << shift)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings, BadSetting> {
+        Settings::from_lookup(|setting| (setting.name == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn sizes_take_the_spellings_of_ucx() {
+        for text in [
+            "64k", "64K", "64KB", "64kb", "64KiB", "64 kB", "65536", " '64k'\r",
+        ] {
+            assert_eq!(with("COOPERATE_MIN", text).unwrap().cooperate_min, 65536);
+        }
+        assert_eq!(with("MAX_PINNED", "Inf").unwrap().max_pinned, usize::MAX);
+    }
+
+    #[test]
+    fn words_take_any_case() {
+        for (text, value) in [("Y", true), ("On", true), ("NO", false), ("0", false)] {
+            assert_eq!(with("ENABLE", text).unwrap().enable, value);
+        }
+        let choice = with("VARIANT", "HPE").unwrap().xpmem.choice;
+        assert!(matches!(choice, Choice::Only(Variant::Hpe)));
+        assert_eq!(with("LOG", "Debug").unwrap().log, LevelFilter::DEBUG);
+    }
+
+    #[test]
+    fn a_wrong_value_names_the_setting_and_what_it_accepts() {
+        for (name, value) in [
+            ("ENABLE", "maybe"),
+            ("VARIANT", "cray"),
+            ("MAX_PINNED", "4k"),
+            ("MAX_PINNED", "-1"),
+            ("MAX_PINNED", "1.5g"),
+            ("MAX_PINNED", "99999999999t"),
+            ("SLOTS", "48"),
+            ("LANES", "33"),
+            ("CELLS", ""),
+            ("NAME", "much_too_long"),
+        ] {
+            let message = with(name, value).unwrap_err().to_string();
+            assert!(message.starts_with(&format!("UCX_XPSHM_{name} cannot be '{value}'")));
+            assert!(message.contains("it accepts "), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_setting() {
+        let manual = include_str!("../docs/settings.md");
+        for setting in ALL {
+            assert!(manual.contains(&format!("| `{PREFIX}{}` |", setting.name)));
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The shared words that the lock-free protocols run on.
+//!
+//! Under `--cfg loom` they are loom's, so the models check the code that ships.
+
+#[cfg(loom)]
+pub use model::{Area, AtomicU64, fence};
+#[cfg(not(loom))]
+pub use {
+    shared::Area,
+    std::sync::atomic::{AtomicU64, fence},
+};
+
+pub const CACHE_LINE: usize = 64;
+/// Words that different processes write are this far apart, as CPUs fetch lines in pairs.
+pub const APART: usize = 2 * CACHE_LINE;
+
+#[cfg(not(loom))]
+mod shared {
+    use std::sync::Arc;
+
+    use crate::os::mapping::Mapping;
+
+    pub type Area = Arc<Mapping>;
+}
+
+#[cfg(loom)]
+mod model {
+    use std::sync::Arc;
+
+    pub use loom::sync::atomic::{AtomicU64, fence};
+
+    use crate::os::mapping::Mapping;
+    use crate::os::span::Span;
+
+    /// Real memory for payloads, and a loom atomic in place of each word.
+    #[derive(Clone)]
+    pub struct Area(Arc<(Mapping, Vec<AtomicU64>)>);
+
+    impl From<Mapping> for Area {
+        fn from(mapping: Mapping) -> Self {
+            let words = (0..mapping.span().len() / 8)
+                .map(|_| AtomicU64::new(0))
+                .collect();
+            Self(Arc::new((mapping, words)))
+        }
+    }
+
+    impl Area {
+        pub fn word(&self, offset: usize) -> &AtomicU64 {
+            &self.0.1[offset / 8]
+        }
+
+        pub fn span(&self) -> Span<'_> {
+            self.0.0.span()
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The end that owns the remote memory, and helps if it happens to be polling.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use super::board::{Board, Cut, Description, JOBS};
+use super::claim::{self, Next};
+use crate::error::{Error, Result};
+use crate::transport::access::{Access, Direction, Transfer};
+use crate::transport::counters::Counter;
+use crate::transport::key::RemoteKey;
+use crate::transport::registry::{NO_SLOT, Pin};
+use crate::transport::wire::rights;
+
+pub struct Helper {
+    board: Board,
+    last_bell: Cell<u64>,
+}
+
+impl Helper {
+    pub fn new(board: Board) -> Self {
+        Self {
+            board,
+            last_bell: Cell::new(0),
+        }
+    }
+
+    /// Helps with the jobs that were posted since the last call, and counts them.
+    #[inline(always)]
+    pub fn poll(&self, access: &Access) -> usize {
+        // Acquire pairs with the release in `Initiator::post`.
+        let bell = self.board.bell().load(std::sync::atomic::Ordering::Acquire);
+        if bell == self.last_bell.get() {
+            0
+        } else {
+            self.answer(access, bell)
+        }
+    }
+
+    /// Frees what dead initiators left on the board. Costs system calls if there are jobs on it.
+    pub fn sweep(&self, access: &Access) {
+        self.board.sweep(access.process.id.token);
+    }
+
+    #[inline(never)]
+    fn answer(&self, access: &Access, bell: u64) -> usize {
+        self.last_bell.set(bell);
+        (0..JOBS)
+            .filter(|step| self.help(access, (bell as usize % JOBS + step) % JOBS))
+            .count()
+    }
+
+    fn help(&self, access: &Access, job: usize) -> bool {
+        let word = self.board.claim_word(job);
+        // The description may be changing until a chunk is held. It only sizes that chunk here.
+        let size = |_| Cut::new(self.board.description(job).lent.len as usize).first();
+        let Some(mut chunk) = claim::take_back(word, size) else {
+            return false;
+        };
+        let description = self.board.description(job);
+        let must_wake = self
+            .copy_chunks(access, job, description, &mut chunk)
+            .unwrap_or_else(|error| {
+                tracing::debug!(%error, "handed back a chunk");
+                claim::hand_back(word, &chunk)
+            });
+        let process = access.process;
+        if must_wake && let Ok(initiator) = process.directory.find(process, description.lent.owner)
+        {
+            initiator.wake(description.alarm);
+        }
+        true
+    }
+
+    /// Returns whether the initiator must be woken. On an error, `chunk` is still held.
+    fn copy_chunks(
+        &self,
+        access: &Access,
+        job: usize,
+        description: Description,
+        chunk: &mut Range<u32>,
+    ) -> Result<bool> {
+        let Description {
+            lent,
+            address,
+            slot,
+            generation,
+            ..
+        } = description;
+        let malformed = Error::Malformed("job");
+        if lent.slot != NO_SLOT || !access.process.settings.cooperate {
+            return Err(malformed);
+        }
+        let direction = if lent.flags & rights::PUT != 0 {
+            Direction::Put
+        } else {
+            Direction::Get
+        };
+        let key = RemoteKey::open_lent(access.process, lent)?;
+        let cut = Cut::new(lent.len as usize);
+        let mut chosen = None;
+        loop {
+            let (offset, len) = cut.bytes(chunk).ok_or(malformed)?;
+            let pin = Pin::new(
+                access.process,
+                slot,
+                generation,
+                address,
+                lent.len,
+                direction.reversed().right(),
+            )?;
+            let transfer = Transfer {
+                direction,
+                local: pin.memory(),
+                remote: lent.start,
+            };
+            let path = *chosen.get_or_insert_with(|| access.choose(&key, transfer));
+            access.copy(&key, path, transfer, offset, len)?;
+            access.counters.add(Counter::Helped, len);
+            match claim::finish(self.board.claim_word(job), |left| cut.later(left, true)) {
+                Next::Copy(next) => *chunk = next,
+                Next::Leave { must_wake } => return Ok(must_wake),
+            }
+        }
+    }
+}

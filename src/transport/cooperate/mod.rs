@@ -1,0 +1,16 @@
+//! Cooperative copy: both ends of a large transfer copy it, from opposite ends.
+//!
+//! The initiator posts a job on the board of the peer that owns the remote memory, and starts from
+//! the front. If that peer polls, it claims chunks from the back. The initiator never waits for a
+//! chunk that has not been claimed, and a claimed chunk cannot be revoked.
+
+mod board;
+mod claim;
+mod helper;
+mod initiator;
+#[cfg(test)]
+mod tests;
+
+pub use board::Board;
+pub use helper::Helper;
+pub use initiator::{Initiator, Outstanding};

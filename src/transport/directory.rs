@@ -1,0 +1,163 @@
+//! Finding peers, and remembering those that were found.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::stat::{FileStat, Mode, SFlag, fstat, stat};
+use nix::unistd::{Pid, geteuid};
+
+use super::peer::Peer;
+use super::process::{Process, lock};
+use super::wire::ProcessId;
+use crate::error::{During, Error, Result};
+use crate::os::datagram::{self, Name};
+
+/// How long the first request to a peer's thread waits. Later ones only look for the answer.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Directory {
+    peers: Mutex<BTreeMap<u64, Arc<Peer>>>,
+    unanswered: Mutex<BTreeMap<u64, Request>>,
+}
+
+/// A peer's arena, and how it came.
+pub enum Opened {
+    ThroughProc(OwnedFd),
+    /// With the peer's pid in our namespace, if it has one there.
+    ThroughSocket(OwnedFd, Option<Pid>),
+}
+
+impl Directory {
+    /// The peer, which may have died since it was first found.
+    pub fn find(&self, process: &'static Process, id: ProcessId) -> Result<Arc<Peer>> {
+        let token = id.token;
+        if let Some(peer) = lock(&self.peers).get(&token) {
+            return if peer.id == id {
+                Ok(Arc::clone(peer))
+            } else {
+                Err(Error::Malformed("address"))
+            };
+        }
+        let peer = Arc::new(Peer::new(process, id, self.open_arena(id)?)?);
+        Ok(Arc::clone(lock(&self.peers).entry(token).or_insert(peer)))
+    }
+
+    /// Lets go of dead peers. A mapping of any part of an arena keeps all of it in memory.
+    pub fn forget_dead(&self) {
+        let mut dead = Vec::new();
+        lock(&self.peers).retain(|_, peer| {
+            let alive = peer.is_alive();
+            dead.extend((!alive).then(|| Arc::clone(peer)));
+            alive
+        });
+        // They are unmapped here, outside the lock, as UCX hooks munmap.
+    }
+
+    pub(super) fn open_arena(&self, id: ProcessId) -> Result<Opened> {
+        let is_arena =
+            |file: &FileStat| kind(file) == SFlag::S_IFREG && file.st_ino as u32 == id.arena_inode;
+        match open_through_proc(id.pid, id.arena_fd, is_arena) {
+            Some(arena) => Ok(Opened::ThroughProc(arena)),
+            None => self.ask(id),
+        }
+    }
+
+    fn ask(&self, id: ProcessId) -> Result<Opened> {
+        let token = id.token;
+        let earlier = lock(&self.unanswered).remove(&token);
+        let deadline = Instant::now()
+            + if earlier.is_some() {
+                Duration::ZERO
+            } else {
+                PATIENCE
+            };
+        let mut request = match earlier {
+            Some(request) => request,
+            None => Request {
+                socket: datagram::with_credentials()?,
+                sent: false,
+            },
+        };
+        loop {
+            match request.advance(id) {
+                Err(Error::NoAnswer) if Instant::now() < deadline => {
+                    let _ = poll(
+                        &mut [PollFd::new(request.socket.as_fd(), PollFlags::POLLIN)],
+                        2u8,
+                    );
+                }
+                Err(Error::NoAnswer) => {
+                    lock(&self.unanswered).insert(token, request);
+                    return Err(Error::NoAnswer);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+struct Request {
+    socket: OwnedFd,
+    sent: bool,
+}
+
+impl Request {
+    fn advance(&mut self, id: ProcessId) -> Result<Opened> {
+        const ABSENT: Error = Error::Unreachable(
+            "it has exited, or shares with us neither a network namespace nor access through /proc",
+        );
+        let service = Name::service(id.token);
+        if !self.sent {
+            match datagram::send(self.socket.as_fd(), &service.address(), id.secret, None) {
+                Ok(()) => self.sent = true,
+                Err(Errno::EAGAIN) => {}
+                Err(_) => return Err(ABSENT),
+            }
+        }
+        match datagram::receive(self.socket.as_fd(), true) {
+            Ok(answer) => {
+                let refused =
+                    Error::Unreachable("it is another user's, or we are out of descriptors");
+                let pid = answer
+                    .sender
+                    .map(|sender| sender.pid())
+                    .filter(|&pid| pid > 0);
+                Ok(Opened::ThroughSocket(
+                    answer.file.ok_or(refused)?,
+                    pid.map(Pid::from_raw),
+                ))
+            }
+            Err(Errno::EAGAIN) if datagram::is_bound(service) == Ok(false) => Err(ABSENT),
+            Err(Errno::EAGAIN) => Err(Error::NoAnswer),
+            Err(errno) => Err(errno).during("waiting for a peer's answer"),
+        }
+    }
+}
+
+pub(super) fn kind(file: &FileStat) -> SFlag {
+    SFlag::from_bits_truncate(file.st_mode) & SFlag::S_IFMT
+}
+
+/// Opens another process's descriptor, if it is this user's and the one that was meant. The pid may
+/// be anyone's, so the file is looked at first: merely opening and closing a device can do harm.
+pub(super) fn open_through_proc(
+    pid: i32,
+    fd: i32,
+    is_meant: impl Fn(&FileStat) -> bool,
+) -> Option<OwnedFd> {
+    let path = format!("/proc/{pid}/fd/{fd}");
+    let is_right = |file: FileStat| is_meant(&file) && file.st_uid == geteuid().as_raw();
+    if !stat(path.as_str()).is_ok_and(is_right) {
+        return None;
+    }
+    let flags = OFlag::O_RDWR | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+    open(path.as_str(), flags, Mode::empty())
+        .ok()
+        .filter(|file| fstat(file).is_ok_and(is_right))
+}

@@ -1,0 +1,156 @@
+//! A peer's key, checked and ready for use.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use xpmem_shim::{Attachment, Permit};
+
+use super::header::{Notice, SLOTS};
+use super::peer::Peer;
+use super::process::Process;
+use super::registry::NO_SLOT;
+use super::wire::{Key, covers};
+use crate::error::{Error, Result};
+use crate::os::host::page_size;
+use crate::os::mapping::Mapping;
+use crate::os::span::Span;
+
+/// How a key's memory can be mapped.
+#[derive(Clone)]
+pub enum Mappable {
+    Arena(Arc<Mapping>),
+    Segment(Permit),
+    No,
+}
+
+#[derive(Clone)]
+pub struct RemoteKey {
+    pub wire: Key,
+    pub peer: Arc<Peer>,
+    pub mappable: Mappable,
+    /// The attachment behind [`Self::pointer`].
+    attached: OnceLock<Arc<Attachment>>,
+}
+
+impl RemoteKey {
+    /// Fails with [`Error::Unreachable`] if no path serves the key.
+    pub fn open(process: &'static Process, wire: Key) -> Result<Self> {
+        if wire.slot == NO_SLOT {
+            return Err(Error::Unreachable("its table of registrations is full"));
+        }
+        if wire.slot >= SLOTS {
+            return Err(Error::Malformed("key"));
+        }
+        Self::open_lent(process, wire)
+    }
+
+    /// As [`Self::open`], for a buffer that its owner keeps alive without a registration.
+    pub(super) fn open_lent(process: &'static Process, wire: Key) -> Result<Self> {
+        if !wire.is_consistent() {
+            return Err(Error::Malformed("key"));
+        }
+        let peer = process.directory.find(process, wire.owner)?;
+        let mappable = if wire.flags & Key::IN_ARENA != 0 {
+            match peer.map_allocation(wire.backing) {
+                Err(malformed @ Error::Malformed(_)) => return Err(malformed),
+                mapped => mapped.map_or(Mappable::No, Mappable::Arena),
+            }
+        } else if wire.flags & Key::IN_SEGMENT != 0 {
+            peer.permit(wire.backing.id)
+                .map_or(Mappable::No, Mappable::Segment)
+        } else {
+            Mappable::No
+        };
+        if matches!(mappable, Mappable::No) && peer.cma().is_err() {
+            return Err(Error::Unreachable(
+                "neither a mapping nor process_vm_readv is allowed",
+            ));
+        }
+        Ok(Self {
+            wire,
+            peer,
+            mappable,
+            attached: OnceLock::new(),
+        })
+    }
+
+    /// Whether the key covers a range, grants a right, and is still valid.
+    #[inline(always)]
+    pub fn allows(&self, address: u64, len: usize, right: u32) -> Result<()> {
+        self.covers(address, len, right)?;
+        self.is_valid()
+    }
+
+    #[inline(always)]
+    pub fn covers(&self, address: u64, len: usize, right: u32) -> Result<()> {
+        if !covers(self.wire.start, self.wire.len, address, len as u64) {
+            return Err(Error::OutOfRange);
+        }
+        if self.wire.flags & right == 0 {
+            return Err(Error::Forbidden);
+        }
+        Ok(())
+    }
+
+    /// Asked after a read, it says whether the bytes can be trusted.
+    #[inline(always)]
+    pub fn is_valid(&self) -> Result<()> {
+        // Orders the reads of a copy before those below.
+        std::sync::atomic::fence(Acquire);
+        let Key {
+            slot, generation, ..
+        } = self.wire;
+        if !self.peer.is_alive() {
+            Err(Error::PeerGone)
+        } else if slot != NO_SLOT && self.peer.header.generation(slot).load(Relaxed) != generation {
+            Err(Error::StaleKey)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Holds off the owner's revocation, if it may revoke. Check the key's validity afterwards.
+    pub(super) fn announce_write(&self, process: &Process) -> Option<Notice<'_>> {
+        let revocable = self.wire.flags & Key::REVOCABLE != 0;
+        let header = &self.peer.header;
+        revocable
+            .then(|| header.announce_write(self.wire.slot, self.peer.our_witness, process.id.token))
+    }
+
+    /// A covered range in our own address space, if it is in the peer's arena.
+    #[inline(always)]
+    pub fn in_arena(&self, address: u64, len: usize) -> Option<Span<'_>> {
+        let Mappable::Arena(mapping) = &self.mappable else {
+            return None;
+        };
+        Some(
+            mapping
+                .span()
+                .part((address - self.wire.backing.start) as usize, len),
+        )
+    }
+
+    /// A pointer for the application's own loads and stores, good for as long as the key.
+    pub fn pointer(&self, address: u64) -> Result<*mut u8> {
+        self.allows(address, 1, super::wire::rights::ALL)?;
+        if let Some(span) = self.in_arena(address, 1) {
+            return Ok(span.as_ptr());
+        }
+        let unmappable = Error::Unreachable("its memory cannot be mapped");
+        let Mappable::Segment(permit) = &self.mappable else {
+            return Err(unmappable);
+        };
+        let offset = (self.wire.start - self.wire.backing.start) as usize;
+        let first = offset - offset % page_size();
+        let attachment = match self.attached.get() {
+            Some(attachment) => attachment,
+            None => {
+                let len = (offset + self.wire.len as usize - first).next_multiple_of(page_size());
+                let attachment = permit.attach(first, len).map_err(|_| unmappable)?;
+                self.attached.get_or_init(|| Arc::new(attachment))
+            }
+        };
+        let place = (address - self.wire.backing.start) as usize - first;
+        Ok(Span::of_attachment(attachment).part(place, 1).as_ptr())
+    }
+}

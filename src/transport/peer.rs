@@ -1,0 +1,201 @@
+//! Another process of this node, and what works towards it.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use nix::sys::stat::{FileStat, SFlag};
+use nix::unistd::Pid;
+use xpmem_shim::{Permit, SegmentId};
+
+use super::directory::{Opened, kind, open_through_proc};
+use super::header::{self, Header};
+use super::process::{Process, lock};
+use super::wire::{Backing, ProcessId};
+use crate::error::{Error, Result};
+use crate::os::cma::{self, Direction};
+use crate::os::datagram::{self, Name};
+use crate::os::mapping::Mapping;
+use crate::os::span::Span;
+use crate::os::witness::Witness;
+
+/// How many of a peer's allocations stay mapped while no key refers to them.
+const KEPT_ALLOCATIONS: usize = 16;
+
+pub struct Peer {
+    pub id: ProcessId,
+    /// This process, in the form that the peer can check.
+    pub our_witness: Witness,
+    /// Whether its arena came from its thread, and not through `/proc`.
+    pub came_by_socket: bool,
+    pub(super) header: Header,
+    process: &'static Process,
+    witness: Witness,
+    shares_network: bool,
+    pid: Option<Pid>,
+    /// Kept only where getting it again would mean waiting for the peer.
+    arena: OnceLock<OwnedFd>,
+    cma: OnceLock<Result<Pid>>,
+    cma_withdrawn: AtomicBool,
+    permits: Mutex<Vec<(u64, Option<Permit>)>>,
+    /// Least recently used first.
+    allocations: Mutex<Vec<(u64, Arc<Mapping>)>>,
+}
+
+impl Peer {
+    pub(super) fn new(process: &'static Process, id: ProcessId, opened: Opened) -> Result<Self> {
+        let (file, pid, came_by_socket) = match opened {
+            Opened::ThroughProc(file) => (file, Some(Pid::from_raw(id.pid)), false),
+            Opened::ThroughSocket(file, pid) => (file, pid, true),
+        };
+        let header = Header::open(Mapping::new(&file, 0, header::LEN)?, id.token)?;
+        let arena = OnceLock::new();
+        if came_by_socket {
+            arena.get_or_init(|| file);
+        }
+        let shares_network = came_by_socket || datagram::is_bound(Name::service(id.token))?;
+        let (ours, theirs) = (process.header.facts(), header.facts());
+        let (our_witness, witness) = if shares_network {
+            (
+                Witness::by_socket(ours.token),
+                Witness::by_socket(theirs.token),
+            )
+        } else if ours.proc_view != 0 && ours.proc_view == theirs.proc_view {
+            (Witness(ours.witness_by_pid), Witness(theirs.witness_by_pid))
+        } else {
+            return Err(Error::Unreachable(
+                "it shares with us neither a network nor a PID namespace",
+            ));
+        };
+        tracing::debug!(
+            pid = { id.pid },
+            came_by_socket,
+            shares_network,
+            "found a peer"
+        );
+        Ok(Self {
+            id,
+            our_witness,
+            came_by_socket,
+            header,
+            process,
+            witness,
+            shares_network,
+            pid,
+            arena,
+            cma: OnceLock::new(),
+            cma_withdrawn: AtomicBool::new(false),
+            permits: Mutex::default(),
+            allocations: Mutex::default(),
+        })
+    }
+
+    #[inline]
+    pub fn is_alive(&self) -> bool {
+        self.header.is_alive()
+    }
+
+    /// Whether even its last thread has ended, so that it cannot touch our memory any more.
+    pub fn has_exited(&self) -> bool {
+        !self.is_alive() && self.witness.has_exited(self.process.id.token)
+    }
+
+    /// Maps a range of its arena.
+    pub fn map(&self, offset: u64, len: usize) -> Result<Mapping> {
+        if let Some(file) = self.arena.get() {
+            return Mapping::new(file, offset, len);
+        }
+        match self.process.directory.open_arena(self.id)? {
+            Opened::ThroughProc(file) => Mapping::new(file, offset, len),
+            Opened::ThroughSocket(file, _) => {
+                Mapping::new(self.arena.get_or_init(|| file), offset, len)
+            }
+        }
+    }
+
+    /// Maps one of its allocations, or finds it mapped.
+    pub fn map_allocation(&self, backing: Backing) -> Result<Arc<Mapping>> {
+        let mut kept = lock(&self.allocations);
+        let matches = |(id, mapping): &(u64, Arc<Mapping>)| {
+            *id == backing.id && mapping.span().len() as u64 == backing.len
+        };
+        if let Some(index) = kept.iter().rposition(matches) {
+            kept[index..].rotate_left(1);
+            return Ok(Arc::clone(&kept[kept.len() - 1].1));
+        }
+        drop(kept);
+        let mapping = Arc::new(self.map(backing.id, backing.len as usize)?);
+        let mut kept = lock(&self.allocations);
+        let _evicted = (kept.len() >= KEPT_ALLOCATIONS).then(|| kept.remove(0));
+        kept.push((backing.id, Arc::clone(&mapping)));
+        drop(kept);
+        Ok(mapping)
+    }
+
+    /// Its pid, if `process_vm_*` may be used on it. The first call finds out.
+    pub fn cma(&self) -> Result<Pid> {
+        if self.cma_withdrawn.load(Relaxed) {
+            return Err(Error::Unreachable("process_vm_readv is no longer allowed"));
+        }
+        *self.cma.get_or_init(|| {
+            let outcome = self.probe_cma();
+            tracing::debug!(pid = { self.id.pid }, ?outcome, "probed process_vm_readv");
+            outcome
+        })
+    }
+
+    /// After a refusal: a process can become non-dumpable, or get a seccomp filter, at any time.
+    pub fn withdraw_cma(&self) {
+        self.cma_withdrawn.store(true, Relaxed);
+    }
+
+    fn probe_cma(&self) -> Result<Pid> {
+        if !self.process.settings.cma {
+            return Err(Error::Unreachable("UCX_XPSHM_CMA is off"));
+        }
+        let hidden = Error::Unreachable("it is in a PID namespace that we cannot see into");
+        let pid = self.pid.ok_or(hidden)?;
+        let address = self.header.facts().secret_address;
+        let mut secret = [0; 8];
+        cma::copy(pid, Direction::Get, Span::of_mut(&mut secret), address)?;
+        if u64::from_ne_bytes(secret) != self.id.secret || !self.is_alive() {
+            return Err(hidden);
+        }
+        // A seccomp filter can deny one call and allow the other.
+        cma::copy(pid, Direction::Put, Span::of_mut(&mut secret), address)?;
+        Ok(pid)
+    }
+
+    /// Access to one of its XPMEM segments. HPE's module allows a process only so many requests in
+    /// its life, so each answer is kept.
+    pub fn permit(&self, segment: u64) -> Option<Permit> {
+        let xpmem = self.process.xpmem.as_ref().ok()?;
+        let mut permits = lock(&self.permits);
+        if let Some((_, permit)) = permits.iter().find(|(id, _)| *id == segment) {
+            return permit.clone();
+        }
+        let permit = xpmem.permit(SegmentId(segment as i64));
+        tracing::debug!(pid = { self.id.pid }, error = ?permit.as_ref().err(), "asked for an XPMEM permit");
+        // Segment ids are reused with pids. If the peer still lives, this one was its own.
+        let permit = permit.ok().filter(|_| self.is_alive());
+        permits.push((segment, permit.clone()));
+        permit
+    }
+
+    /// Wakes its interface at an arena offset.
+    #[cold]
+    pub fn wake(&self, offset: u64) {
+        if self.shares_network {
+            return self.process.service.wake(Name {
+                token: self.id.token,
+                number: offset,
+            });
+        }
+        let facts = self.header.facts();
+        let is_relay =
+            |file: &FileStat| kind(file) == SFlag::S_IFIFO && file.st_ino == facts.relay_inode;
+        if let Some(relay) = open_through_proc(self.id.pid, facts.relay_fd as i32, is_relay) {
+            let _ = nix::unistd::write(relay, &offset.to_ne_bytes());
+        }
+    }
+}

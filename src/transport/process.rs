@@ -1,0 +1,189 @@
+//! What a process has once, however many workers it runs.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
+
+use nix::sys::stat::fstat;
+use xpmem_shim::{Choice, Unusable, Xpmem};
+
+use super::counters::Ledger;
+use super::directory::Directory;
+use super::header::{self, Facts, Header};
+use super::registry::Registry;
+use super::service::Service;
+use super::wire::{Address, ProcessId};
+use crate::error::{During, Error, Result};
+use crate::os::arena::Arena;
+use crate::os::hooks::{self, StaticSlot};
+use crate::os::mapping::Mapping;
+use crate::os::witness::Witness;
+use crate::os::{cma, guard, host};
+use crate::settings::Settings;
+
+static CURRENT: StaticSlot<Process> = StaticSlot::empty();
+
+pub struct Process {
+    pub id: ProcessId,
+    pub settings: Settings,
+    pub xpmem: std::result::Result<Xpmem, Unusable>,
+    pub directory: Directory,
+    pub ledger: Ledger,
+    /// The release of the UCX that uses the transport, for the report.
+    pub ucx_release: OnceLock<String>,
+    pub(super) arena: Arena,
+    pub(super) header: Header,
+    pub(super) registry: Registry,
+    pub(super) service: Service,
+}
+
+impl Process {
+    /// This process's state, if it has been started. A forked child has none at first.
+    #[inline]
+    pub fn current() -> Option<&'static Self> {
+        CURRENT.get()
+    }
+
+    /// This process's state. The first call's settings are the ones that count.
+    pub fn start(settings: &Settings) -> Result<&'static Self> {
+        // Holds the pid of whoever is starting, so that a child forked just then is not locked out.
+        static STARTING: AtomicU32 = AtomicU32::new(0);
+        let pid = std::process::id();
+        while STARTING.swap(pid, Relaxed) == pid {
+            std::thread::yield_now();
+        }
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        let process = Self::current().map_or_else(|| Self::create(settings), Ok);
+        STARTING.store(0, std::sync::atomic::Ordering::Release);
+        process
+    }
+
+    fn create(settings: &Settings) -> Result<&'static Self> {
+        let token = Witness::token_from(host::random());
+        let secret: &'static u64 = Box::leak(Box::new(host::random()));
+        let arena = Arena::new()?;
+        let service = Service::bind(token)?;
+        let (relay_fd, relay_inode) = service.relay()?;
+        let facts = Facts {
+            token,
+            secret_address: std::ptr::from_ref(secret) as u64,
+            proc_view: host::proc_view(),
+            witness_by_pid: Witness::own_by_pid().map_or(0, |witness| witness.0),
+            relay_fd: relay_fd as u64,
+            relay_inode,
+        };
+        let process: &'static Self = Box::leak(Box::new(Self {
+            id: ProcessId {
+                token,
+                secret: *secret,
+                pid: std::process::id() as i32,
+                arena_fd: arena.as_fd().as_raw_fd(),
+                arena_inode: fstat(&arena).during("inspecting shared memory")?.st_ino as u32,
+            },
+            header: Header::create(arena.allocate(header::LEN)?.1, facts),
+            settings: settings.clone(),
+            xpmem: xpmem_shim::detect(&settings.xpmem).xpmem,
+            directory: Directory::default(),
+            ledger: Ledger::default(),
+            ucx_release: OnceLock::new(),
+            registry: Registry::default(),
+            arena,
+            service,
+        }));
+        Service::start(process)?;
+
+        static HOOKS: Once = Once::new();
+        HOOKS.call_once(|| {
+            hooks::in_forked_child(disown);
+            hooks::at_exit(super::report::write);
+        });
+        match &process.xpmem {
+            Ok(xpmem) => tracing::info!(variant = xpmem.variant().name(), "using XPMEM"),
+            Err(reason) => tracing::info!(%reason, "not using XPMEM"),
+        }
+        CURRENT.set(Some(process));
+        Ok(process)
+    }
+
+    /// What stands in the way of the variant that the settings force, if anything.
+    pub fn forced_variant_failure(&self) -> Option<String> {
+        let (Choice::Only(variant), Err(reason)) = (&self.settings.xpmem.choice, &self.xpmem)
+        else {
+            return None;
+        };
+        Some(format!(
+            "UCX_XPSHM_VARIANT={variant} cannot work: {reason}. {}",
+            reason.remedy()
+        ))
+    }
+
+    /// Gets ready to copy, and to be copied from. Until this, signals and Yama are untouched.
+    pub fn open_for_transfers(&self) {
+        guard::install();
+        if self.settings.cma && self.settings.ptracer {
+            cma::allow_peers();
+        }
+    }
+
+    /// Whether this is the parent's state, seen from a forked child. Dropping such a thing must
+    /// leave shared memory as it is.
+    pub fn is_inherited(&self) -> bool {
+        !Self::current().is_some_and(|current| std::ptr::eq(current, self))
+    }
+
+    /// Zeroed memory that peers can map. It lasts until the block is dropped.
+    pub fn share(&'static self, len: usize) -> Result<(Block, Mapping)> {
+        if self.is_inherited() {
+            return Err(Error::Invalid(
+                "this object belongs to the process that forked this one",
+            ));
+        }
+        let (offset, mapping) = self.arena.allocate(len)?;
+        Ok((
+            Block {
+                process: self,
+                offset,
+                len: mapping.span().len(),
+            },
+            mapping,
+        ))
+    }
+}
+
+extern "C" fn disown() {
+    if let Some(parent) = CURRENT.get() {
+        parent.service.disown();
+        CURRENT.set(None);
+    }
+}
+
+/// A range of this process's arena.
+pub struct Block {
+    process: &'static Process,
+    pub offset: u64,
+    len: usize,
+}
+
+impl Block {
+    pub fn address(&self, kind: u32) -> Address {
+        Address {
+            process: self.process.id,
+            offset: self.offset,
+            len: self.len as u32,
+            kind,
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if !self.process.is_inherited() {
+            self.process.arena.discard(self.offset, self.len);
+        }
+    }
+}
+
+/// Every update under these locks leaves the data whole, so a panic elsewhere does not matter.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,299 @@
+//! Where things are in a mailbox, and what its words mean.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::error::{Error, Result};
+use crate::os::span::Span;
+use crate::transport::area::{APART, Area, AtomicU64, CACHE_LINE};
+use crate::transport::wire::VERSION;
+
+/// The longest message: 8 KiB, and room for UCX's headers.
+pub const MAX_MESSAGE: usize = if cfg!(loom) { 128 } else { 8192 + 64 };
+/// The longest message that shares a cache line with its header.
+pub const MAX_INLINE: usize = CACHE_LINE - 8;
+pub const MAX_SMALL_CELL: usize = APART - 8;
+/// The first lanes have a ring for payloads too. The others borrow cells, which bounds the memory.
+pub const WIDE_LANES: usize = 4;
+pub const RING_LINES: usize = if cfg!(loom) { 6 } else { 1536 };
+
+const MAGIC: u64 = u64::from_le_bytes(*b"xpshm-q\0") | (VERSION as u64) << 56;
+const SMALL_CELLS_PER_LARGE: usize = 3;
+const LARGE_CELL: usize = (8 + MAX_MESSAGE).next_multiple_of(APART);
+const GEOMETRY: usize = 8;
+const SLEEP: usize = 16;
+const STACK: usize = APART;
+const LANE_OWNERS: usize = 2 * APART;
+
+/// The low bits of the stack word are the top cell's index plus one.
+pub const STACK_TOP: u64 = 0xffff;
+/// A sender has given back its lane.
+pub const LANE_RETURNED: u64 = 1 << 16;
+/// A sender has found no free cell or lane for some time.
+pub const STARVED: u64 = 1 << 17;
+
+/// In place of a witness: the lane is free once the receiver has emptied it.
+pub const RETURNED: u64 = 1;
+
+/// The sizes of a mailbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub lanes: usize,
+    /// Messages in a lane: a power of two.
+    pub slots: usize,
+    pub large_cells: usize,
+}
+
+impl Geometry {
+    fn is_valid(self) -> bool {
+        self.lanes <= 32
+            && (2..=4096).contains(&self.slots)
+            && self.slots.is_power_of_two()
+            && (1..=1024).contains(&self.large_cells)
+    }
+
+    pub fn bytes(self) -> usize {
+        Offsets::of(self).end
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Offsets {
+    tails: usize,
+    cell_owners: usize,
+    small_cells: usize,
+    large_cells: usize,
+    slots: usize,
+    rings: usize,
+    end: usize,
+}
+
+impl Offsets {
+    fn of(geometry: Geometry) -> Self {
+        let Geometry {
+            lanes,
+            slots,
+            large_cells: large,
+        } = geometry;
+        let small = large * SMALL_CELLS_PER_LARGE;
+        let mut end = LANE_OWNERS + 8 * lanes;
+        let mut take = |len: usize| {
+            let start = end.next_multiple_of(APART);
+            end = start + len;
+            start
+        };
+        Self {
+            cell_owners: take(8 * (small + large)),
+            small_cells: take(small * APART),
+            tails: take(lanes * APART),
+            large_cells: take(large * LARGE_CELL),
+            slots: take(lanes * slots * CACHE_LINE),
+            rings: take(lanes.min(WIDE_LANES) * RING_LINES * CACHE_LINE),
+            end: take(0),
+        }
+    }
+}
+
+/// A mapped mailbox. Its geometry is read once, so later damage cannot lead outside it.
+pub struct Mailbox {
+    area: Area,
+    pub geometry: Geometry,
+    at: Offsets,
+}
+
+impl Mailbox {
+    /// Sets up zeroed memory of [`Geometry::bytes`]. Each lane counts its messages from `start`.
+    pub fn create(area: Area, geometry: Geometry, start: u64) -> Self {
+        let mailbox = Self {
+            area,
+            geometry,
+            at: Offsets::of(geometry),
+        };
+        for lane in (0..geometry.lanes).filter(|_| start != 0) {
+            mailbox.tail(lane).store(start, Relaxed);
+        }
+        let Geometry {
+            lanes,
+            slots,
+            large_cells,
+        } = geometry;
+        mailbox
+            .area
+            .word(GEOMETRY)
+            .store((lanes | slots << 16 | large_cells << 32) as u64, Relaxed);
+        mailbox.area.word(0).store(MAGIC, Release);
+        mailbox
+    }
+
+    pub fn open(area: Area) -> Result<Self> {
+        let malformed = Error::Malformed("mailbox");
+        if area.span().len() < LANE_OWNERS {
+            return Err(malformed);
+        }
+        match area.word(0).load(Acquire) {
+            MAGIC => {}
+            0 => return Err(Error::PeerGone),
+            _ => return Err(malformed),
+        }
+        let word = area.word(GEOMETRY).load(Relaxed) as usize;
+        let geometry = Geometry {
+            lanes: word & 0xffff,
+            slots: word >> 16 & 0xffff,
+            large_cells: word >> 32,
+        };
+        if !geometry.is_valid() || geometry.bytes() > area.span().len() {
+            return Err(malformed);
+        }
+        Ok(Self {
+            area,
+            geometry,
+            at: Offsets::of(geometry),
+        })
+    }
+
+    /// Closing a mailbox frees its pages, which then read as zeros.
+    pub fn is_open(&self) -> bool {
+        self.area.word(0).load(Relaxed) == MAGIC
+    }
+
+    /// 0 while the receiver only polls. Otherwise a count of its naps, odd while it is in one.
+    #[inline(always)]
+    pub fn sleep(&self) -> &AtomicU64 {
+        self.area.word(SLEEP)
+    }
+
+    #[inline(always)]
+    pub fn stack(&self) -> &AtomicU64 {
+        self.area.word(STACK)
+    }
+
+    pub fn lane_owner(&self, lane: usize) -> &AtomicU64 {
+        self.area.word(LANE_OWNERS + 8 * lane)
+    }
+
+    /// How many of a lane's messages have been consumed.
+    #[inline(always)]
+    pub fn tail(&self, lane: usize) -> &AtomicU64 {
+        self.area.word(self.at.tails + lane * APART)
+    }
+
+    /// The line of a lane's ring at which the last consumed payload ended.
+    #[inline(always)]
+    pub fn ring_tail(&self, lane: usize) -> &AtomicU64 {
+        self.area.word(self.at.tails + lane * APART + 8)
+    }
+
+    /// The header and inline payload of a lane's message number `count`.
+    #[inline(always)]
+    pub fn slot(&self, lane: usize, count: u64) -> (&AtomicU64, Span<'_>) {
+        let slots = self.geometry.slots;
+        self.record(
+            self.at.slots + (lane * slots + (count as usize & (slots - 1))) * CACHE_LINE,
+            MAX_INLINE,
+        )
+    }
+
+    #[inline(always)]
+    pub fn ring(&self, wide_lane: usize) -> Span<'_> {
+        let len = RING_LINES * CACHE_LINE;
+        self.area.span().part(self.at.rings + wide_lane * len, len)
+    }
+
+    /// Small cells come first, then large ones.
+    pub fn small_cells(&self) -> usize {
+        self.geometry.large_cells * SMALL_CELLS_PER_LARGE
+    }
+
+    pub fn cells(&self) -> usize {
+        self.small_cells() + self.geometry.large_cells
+    }
+
+    pub fn cell_owner(&self, cell: usize) -> &AtomicU64 {
+        self.area.word(self.at.cell_owners + 8 * cell)
+    }
+
+    pub fn cell(&self, cell: usize) -> (&AtomicU64, Span<'_>) {
+        match cell.checked_sub(self.small_cells()) {
+            None => self.record(self.at.small_cells + cell * APART, MAX_SMALL_CELL),
+            Some(large) => self.record(self.at.large_cells + large * LARGE_CELL, MAX_MESSAGE),
+        }
+    }
+
+    #[inline(always)]
+    fn record(&self, offset: usize, capacity: usize) -> (&AtomicU64, Span<'_>) {
+        (
+            self.area.word(offset),
+            self.area.span().part(offset + 8, capacity),
+        )
+    }
+}
+
+/// Where the payload of a lane's message is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Inline = 0,
+    Ring = 1,
+    Cell = 2,
+}
+
+/// The word before each message.
+///
+/// | Bits | In a slot | In a cell |
+/// |---|---|---|
+/// | 0..16 | the message's number in its lane | the cell below on the stack, plus one |
+/// | 16 | always set, so that new memory is empty | |
+/// | 17..19 | the [`Place`] | |
+/// | 19..32 | the sender's label | the same |
+/// | 32..48 | the length | the same |
+/// | 48..64 | the ring line, or the cell | the lane that the sender goes on in, plus one |
+#[derive(Clone, Copy)]
+pub struct Header(pub u64);
+
+impl Header {
+    const WRITTEN: u64 = 1 << 16;
+
+    #[inline(always)]
+    pub fn new(sequence: u64, place: Place, label: u16, len: usize, position: usize) -> Self {
+        let label = u64::from(label) & 0x1fff;
+        Self(
+            sequence & 0xffff
+                | Self::WRITTEN
+                | (place as u64) << 17
+                | label << 19
+                | (len as u64) << 32
+                | (position as u64) << 48,
+        )
+    }
+
+    #[inline(always)]
+    pub fn is_number(self, count: u64) -> bool {
+        self.0 & 0x1ffff == count & 0xffff | Self::WRITTEN
+    }
+
+    pub fn below(self) -> usize {
+        self.0 as usize & 0xffff
+    }
+
+    #[inline(always)]
+    pub fn place(self) -> Place {
+        match self.0 >> 17 & 3 {
+            0 => Place::Inline,
+            1 => Place::Ring,
+            _ => Place::Cell,
+        }
+    }
+
+    #[inline(always)]
+    pub fn label(self) -> u16 {
+        (self.0 >> 19) as u16 & 0x1fff
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        (self.0 >> 32) as usize & 0xffff
+    }
+
+    #[inline(always)]
+    pub fn position(self) -> usize {
+        (self.0 >> 48) as usize
+    }
+}
