@@ -1,3 +1,18 @@
-//! A UCX shared-memory transport.
+//! A UCX transport for the processes of one node: zero-copy over any XPMEM, and fast without one.
+//!
+//! Built as `libuct_xpshm.so`, this is the plugin. A Rust program that uses UCX or MPI can depend on
+//! the crate instead, and call [`register`].
 
+pub mod diagnose;
 pub mod launch;
+pub mod settings;
+
+mod entry;
+mod error;
+mod log;
+mod os;
+mod transport;
+mod ucx;
+
+pub use entry::register;
+pub use error::{Error, Result};

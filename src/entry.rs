@@ -1,0 +1,78 @@
+//! The ways in which the plugin gets into UCX.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_uint, c_void};
+
+use crate::ucx::boundary::shield;
+use crate::ucx::library::Library;
+use crate::ucx::{Status, plugin};
+
+type QueryComponents = unsafe extern "C" fn(*mut c_void, *mut c_uint) -> Status;
+
+/// Offers the transport to the UCX that this process has loaded, and returns whether it is there.
+///
+/// Call it before `ucp_init` or `MPI_Init`. Calling it again does no harm.
+pub fn register() -> bool {
+    shield(false, || {
+        Library::libuct(std::ptr::null()).is_some_and(plugin::register)
+    })
+}
+
+/// Preloaded or linked, this takes the place of UCX's own function. By the time it is called libuct
+/// is there, however late it was loaded. It passes on its return address, which tells which libuct.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn uct_query_components(components: *mut c_void, count: *mut c_uint) -> Status {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!("endbr64", "mov rdx, [rsp]", "jmp {}", sym register_and_forward);
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!("mov x2, x30", "b {}", sym register_and_forward);
+}
+
+unsafe extern "C" fn register_and_forward(
+    components: *mut c_void,
+    count: *mut c_uint,
+    caller: *const c_void,
+) -> Status {
+    let real = shield(None, || {
+        let libuct = Library::libuct(caller)?;
+        shield(false, || plugin::register(libuct));
+        libuct.symbol(c"uct_query_components")
+    });
+    // SAFETY: this is the function that the caller meant, with the caller's arguments.
+    real.map_or(Status::NO_DEVICE, |real| unsafe {
+        std::mem::transmute::<*mut c_void, QueryComponents>(real)(components, count)
+    })
+}
+
+/// UCX calls this in a library that it has found through `UCX_PLUGIN_PATH`.
+#[unsafe(no_mangle)]
+extern "C" fn ucs_module_global_init() -> Status {
+    register();
+    Status::OK
+}
+
+/// The plugin's version. Referring to it also keeps a linker from dropping the library.
+#[unsafe(no_mangle)]
+extern "C" fn xpshm_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = register_if_passed_over;
+
+/// In a program that was linked with libuct before us, UCX's own function wins.
+extern "C" fn register_if_passed_over() {
+    // SAFETY: a look-up by a valid name. `dlerror` takes away a failure that is not the program's.
+    let first = unsafe {
+        let first = libc::dlsym(libc::RTLD_DEFAULT, c"uct_query_components".as_ptr());
+        libc::dlerror();
+        first
+    };
+    shield((), || {
+        if let Some(libuct) = Library::defining(first) {
+            plugin::register(libuct);
+        }
+    });
+}

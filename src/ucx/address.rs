@@ -1,0 +1,147 @@
+//! Addresses, and whether they can be reached.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_int, c_void};
+use std::sync::LazyLock;
+
+use super::boundary::{read_record, shield, status};
+use super::domain::Domain;
+use super::ep::Ep;
+use super::iface::Iface;
+use super::sys::flags::{is_connected_field, is_reachable_field as field};
+use super::sys::{IsConnectedParams, IsReachableParams, Status};
+use crate::error::{Error, Result};
+use crate::os::host;
+use crate::transport::wire::{Address, Record, digest};
+
+pub const DEVICE_LEN: usize = 8;
+pub const IFACE_LEN: usize = Address::PACKED_LEN;
+
+static NODE: LazyLock<[u8; DEVICE_LEN]> =
+    LazyLock::new(|| digest(&host::node_name()).to_ne_bytes());
+
+/// One of a peer's two addresses, with its length if this UCX gives it.
+#[derive(Clone, Copy)]
+pub struct Packed(pub *const u8, pub Option<usize>);
+
+/// The address, if it is that of an interface of domain `D` on this node.
+///
+/// # Safety
+/// Each is null, or is what a transport of our name has packed.
+pub unsafe fn unpack<D: Domain>(device: Packed, iface: Packed) -> Result<Address> {
+    // SAFETY: by the contract.
+    let address: Address = unsafe { read_record(iface.0, iface.1) }?;
+    if device.0.is_null() || device.1.is_some_and(|len| len < DEVICE_LEN) {
+        return Err(Error::Malformed("device address"));
+    }
+    // SAFETY: the other address was ours, so this one is too.
+    if unsafe { device.0.cast::<[u8; DEVICE_LEN]>().read() } != *NODE {
+        return Err(Error::Unreachable("it is on another node"));
+    }
+    if address.kind != D::KIND {
+        return Err(Error::Unreachable("it is the plugin's other interface"));
+    }
+    Ok(address)
+}
+
+pub unsafe extern "C" fn get_device_address(
+    _: *const c_void,
+    packed: *mut [u8; DEVICE_LEN],
+) -> Status {
+    status(|| {
+        // SAFETY: UCX passes a buffer of the length that `query` gave.
+        unsafe { packed.write(*NODE) };
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn get_address<D: Domain>(
+    iface: &Iface<D>,
+    packed: *mut [u8; IFACE_LEN],
+) -> Status {
+    status(|| {
+        let mut bytes = [0; IFACE_LEN];
+        iface.state.block().address(D::KIND).pack(&mut bytes);
+        // SAFETY: UCX passes a buffer of the length that `query` gave.
+        unsafe { packed.write(bytes) };
+        Ok(())
+    })
+}
+
+/// # Safety
+/// As for [`unpack`].
+unsafe fn reach<D: Domain>(iface: &Iface<D>, device: Packed, packed: Packed) -> Result<()> {
+    // SAFETY: by the contract.
+    let address = unsafe { unpack::<D>(device, packed) }?;
+    match iface.process.directory.find(iface.process, address.process) {
+        Ok(peer) if !peer.is_alive() => Err(Error::PeerGone),
+        // It has a socket that we can see, so it will answer once it runs.
+        Ok(_) | Err(Error::NoAnswer) => Ok(()),
+        Err(error) => {
+            tracing::debug!(pid = { address.process.pid }, %error, "cannot reach a peer");
+            Err(error)
+        }
+    }
+}
+
+pub unsafe extern "C" fn is_reachable_13<D: Domain>(
+    iface: &Iface<D>,
+    device: *const u8,
+    packed: *const u8,
+) -> c_int {
+    // SAFETY: UCX passes a peer's addresses.
+    shield(0, || {
+        unsafe { reach(iface, Packed(device, None), Packed(packed, None)) }
+            .is_ok()
+            .into()
+    })
+}
+
+pub unsafe extern "C" fn is_reachable_15<D: Domain>(
+    iface: &Iface<D>,
+    params: *const IsReachableParams,
+) -> c_int {
+    // SAFETY: each field is read only if the mask names it. UCX passes a peer's addresses, and a
+    // buffer of the length that it gives.
+    shield(0, || unsafe {
+        let has = |fields| (*params).field_mask & fields == fields;
+        if !has(field::DEVICE_ADDR | field::IFACE_ADDR) {
+            return 0;
+        }
+        let device = Packed(
+            (*params).device_addr,
+            has(field::DEVICE_ADDR_LENGTH).then(|| (*params).device_addr_length),
+        );
+        let packed = Packed(
+            (*params).iface_addr,
+            has(field::IFACE_ADDR_LENGTH).then(|| (*params).iface_addr_length),
+        );
+        let Err(error) = reach(iface, device, packed) else {
+            return 1;
+        };
+        if has(field::INFO_STRING | field::INFO_STRING_LENGTH) && !(*params).info_string.is_null() {
+            let reason = CString::new(error.to_string()).unwrap_or_default();
+            libc::snprintf(
+                (*params).info_string,
+                (*params).info_string_length,
+                c"%s".as_ptr(),
+                reason.as_ptr(),
+            );
+        }
+        0
+    })
+}
+
+pub unsafe extern "C" fn is_connected<D: Domain>(ep: &Ep<D>, params: &IsConnectedParams) -> c_int {
+    shield(0, || {
+        let both = is_connected_field::DEVICE_ADDR | is_connected_field::IFACE_ADDR;
+        // SAFETY: UCX passes a peer's addresses.
+        let address = || unsafe {
+            unpack::<D>(
+                Packed(params.device_addr, None),
+                Packed(params.iface_addr, None),
+            )
+        };
+        (params.field_mask & both == both && address() == Ok(ep.address)).into()
+    })
+}

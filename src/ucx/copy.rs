@@ -1,0 +1,233 @@
+//! The `xpshm_copy` domain: zero-copy put and get on any host memory, shared with the peer.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::ffi::CStr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::cost::Cost;
+use super::domain::Domain;
+use super::ep::Ep;
+use super::iface::Iface;
+use super::sys::flags::{iface, md};
+use super::sys::{Completion, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
+use super::zcopy::{self, Notice};
+use crate::error::{Error, Result};
+use crate::transport::access::Access;
+use crate::transport::cooperate::{Board, Helper, Initiator, Outstanding};
+use crate::transport::key::RemoteKey;
+use crate::transport::peer::Peer;
+use crate::transport::process::{Block, Process};
+use crate::transport::wire::Address;
+
+pub struct CopyDomain {
+    helper: Helper,
+    pub access: Access,
+    block: Block,
+}
+
+pub struct Link {
+    pub initiator: Initiator,
+    /// Empty while a peer that has to be asked for its memory does not answer.
+    peer: RefCell<Option<Arc<Peer>>>,
+    /// Completions fire in order, each once the jobs before it have ended.
+    in_progress: RefCell<VecDeque<Entry>>,
+    /// The first error since the last completion.
+    outcome: Cell<Status>,
+    fenced: Cell<bool>,
+}
+
+pub enum Entry {
+    Running(Box<Outstanding>),
+    Ended(Result<()>),
+    Notify(Notice),
+}
+
+impl Ep<CopyDomain> {
+    pub fn queue(&self, entry: Entry) {
+        self.link.in_progress.borrow_mut().push_back(entry);
+        self.enlist();
+    }
+
+    /// Ends the jobs that can end, which frees their places on the board. Calls nobody back.
+    /// Returns whether all have ended.
+    pub fn settle(&self) -> bool {
+        let mut all_ended = true;
+        for entry in self.link.in_progress.borrow_mut().iter_mut() {
+            if let Entry::Running(job) = entry {
+                match job.poll(&self.iface().state.access) {
+                    Some(outcome) => *entry = Entry::Ended(outcome),
+                    None => all_ended = false,
+                }
+            }
+        }
+        all_ended
+    }
+}
+
+impl Domain for CopyDomain {
+    const NAME: &'static str = "xpshm_copy";
+    const CONFIG_PREFIX: &'static CStr = c"XPSHM_COPY_";
+    const KIND: u32 = 2;
+    const HOLDS_SETTINGS: bool = false;
+    const PUT_SGL: Option<Function> = Some(zcopy::put_sgl as Function);
+
+    type Link = Link;
+
+    fn memory_flags(_: &Process) -> u64 {
+        md::REG | md::NEED_RKEY | md::INVALIDATE | md::INVALIDATE_RMA
+    }
+
+    fn serves(_: &RemoteKey) -> bool {
+        true
+    }
+
+    fn describe(attr: &mut IfaceAttr) {
+        attr.flags |= iface::PUT_ZCOPY | iface::GET_ZCOPY;
+        for caps in [&mut attr.put, &mut attr.get] {
+            (caps.max_zcopy, caps.max_iov) = (usize::MAX, zcopy::MAX_IOV);
+        }
+    }
+
+    fn cost(_: &Process, _: Option<u32>) -> Cost {
+        Cost {
+            overhead: 1000e-9,
+            latency: 60e-9,
+            bandwidth: 24e9,
+        }
+    }
+
+    fn add_operations(ops: &mut IfaceOps) {
+        ops.ep_put_zcopy = zcopy::put as Function;
+        ops.ep_get_zcopy = zcopy::get as Function;
+    }
+
+    fn open(process: &'static Process, _: &IfaceParams) -> Result<Self> {
+        let (block, mapping) = process.share(Board::BYTES)?;
+        Ok(Self {
+            helper: Helper::new(Board::create(mapping.into())),
+            access: Access::new(process),
+            block,
+        })
+    }
+
+    fn block(&self) -> &Block {
+        &self.block
+    }
+
+    #[inline(always)]
+    fn poll(iface: &Iface<Self>) -> usize {
+        iface.state.helper.poll(&iface.state.access)
+    }
+
+    fn tick(&self) {
+        self.helper.sweep(&self.access);
+    }
+
+    /// Nobody wakes a sleeper to help.
+    fn arm(&self) -> bool {
+        true
+    }
+
+    fn connect(&self, process: &'static Process, address: Address) -> Result<Link> {
+        let peer = match process.directory.find(process, address.process) {
+            Err(Error::NoAnswer) => None,
+            peer => Some(peer?),
+        };
+        Ok(Link {
+            initiator: Initiator::new(address, self.block.offset),
+            peer: RefCell::new(peer),
+            in_progress: RefCell::default(),
+            outcome: Cell::new(Status::OK),
+            fenced: Cell::new(false),
+        })
+    }
+
+    fn check(ep: &Ep<Self>) -> Result<()> {
+        let (process, mut known) = (ep.iface().process, ep.link.peer.borrow_mut());
+        let peer = match known
+            .take()
+            .map_or_else(|| process.directory.find(process, ep.address.process), Ok)
+        {
+            Err(Error::NoAnswer) => return Ok(()),
+            peer => known.insert(peer.map_err(|_| Error::PeerGone)?),
+        };
+        if peer.is_alive() && ep.link.initiator.board_is_open(peer) {
+            Ok(())
+        } else {
+            Err(Error::PeerGone)
+        }
+    }
+
+    fn has_room(ep: &Ep<Self>) -> bool {
+        if ep.settle() {
+            ep.link.fenced.set(false);
+        }
+        !ep.link.fenced.get()
+    }
+
+    /// The caller frees the buffers next, so this waits for a helper that is still in a chunk.
+    fn disconnect(ep: &Rc<Ep<Self>>) {
+        Self::cancel(ep);
+        while !ep.settle() {
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
+        ep.link.in_progress.borrow_mut().clear();
+    }
+
+    fn is_busy(ep: &Ep<Self>) -> bool {
+        !ep.link.in_progress.borrow().is_empty()
+    }
+
+    fn advance(ep: &Ep<Self>) -> usize {
+        ep.settle();
+        let link = &ep.link;
+        let next_finished = || {
+            let mut entries = link.in_progress.borrow_mut();
+            if matches!(entries.front()?, Entry::Running(_)) {
+                None
+            } else {
+                entries.pop_front()
+            }
+        };
+        let mut count = 0;
+        while let Some(entry) = next_finished() {
+            count += 1;
+            match entry {
+                Entry::Ended(Err(error)) if link.outcome.get() == Status::OK => {
+                    link.outcome.set(ep.status_of(error))
+                }
+                Entry::Notify(notice) => notice.fire(link.outcome.replace(Status::OK)),
+                _ => {}
+            }
+        }
+        count
+    }
+
+    fn arm_completions(ep: &Ep<Self>) -> bool {
+        match ep.link.in_progress.borrow().front() {
+            Some(Entry::Running(job)) => job.arm(),
+            finished => finished.is_none(),
+        }
+    }
+
+    fn cancel(ep: &Ep<Self>) {
+        for entry in ep.link.in_progress.borrow_mut().iter_mut() {
+            if let Entry::Running(job) = entry {
+                job.cancel();
+            }
+        }
+    }
+
+    fn fence(ep: &Ep<Self>) {
+        ep.link.fenced.set(true);
+    }
+
+    fn notify_when_idle(ep: &Ep<Self>, completion: *mut Completion) -> Status {
+        if let Some(notice) = Notice::new(completion) {
+            ep.queue(Entry::Notify(notice));
+        }
+        Status::INPROGRESS
+    }
+}

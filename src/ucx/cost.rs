@@ -1,0 +1,70 @@
+//! What we tell UCP that our operations cost. It ranks transports by this, and from it works out
+//! where eager messages end and rendezvous begins.
+#![allow(unsafe_code)]
+
+use super::boundary::{Fields, status};
+use super::domain::Domain;
+use super::iface::Iface;
+use super::release::PerfField;
+use super::sys::flags::perf_attr_field as field;
+use super::sys::{PerfAttr, Status};
+
+/// In seconds, and bytes a second.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub overhead: f64,
+    pub latency: f64,
+    pub bandwidth: f64,
+}
+
+pub unsafe extern "C" fn estimate_perf<D: Domain>(iface: &Iface<D>, attr: *mut PerfAttr) -> Status {
+    status(|| {
+        // SAFETY: UCX passes its release's struct, which starts like ours.
+        let start = unsafe { &mut *attr };
+        let wanted = start.field_mask;
+        let cost = D::cost(
+            iface.process,
+            (wanted & field::OPERATION != 0).then_some(start.operation),
+        );
+        let bandwidth = [cost.bandwidth, 0.0];
+        for (flag, place, value) in [
+            (
+                field::SEND_PRE_OVERHEAD,
+                &mut start.send_pre_overhead,
+                cost.overhead,
+            ),
+            (
+                field::SEND_POST_OVERHEAD,
+                &mut start.send_post_overhead,
+                0.0,
+            ),
+            (
+                field::RECV_OVERHEAD,
+                &mut start.recv_overhead,
+                cost.overhead,
+            ),
+        ] {
+            if wanted & flag != 0 {
+                *place = value;
+            }
+        }
+        if wanted & field::BANDWIDTH != 0 {
+            start.bandwidth = bandwidth;
+        }
+
+        let layout = iface.plugin.release.perf;
+        let last = layout.flags.unwrap_or(layout.max_inflight_eps);
+        // SAFETY: the release's struct ends with that field.
+        let rest = unsafe { Fields::at(attr.cast(), last.offset + 8) };
+        let offset = |field: Option<PerfField>| {
+            field
+                .filter(|field| wanted & 1 << field.bit != 0)
+                .map(|field| field.offset)
+        };
+        offset(layout.path_bandwidth).inspect(|&at| rest.set(at, bandwidth));
+        offset(Some(layout.latency)).inspect(|&at| rest.set(at, [cost.latency, 0.0]));
+        offset(Some(layout.max_inflight_eps)).inspect(|&at| rest.set(at, usize::MAX));
+        offset(layout.flags).inspect(|&at| rest.set(at, 0u64));
+        Ok(())
+    })
+}

@@ -1,0 +1,77 @@
+//! What the plugin's two components do differently. The rest of `ucx` is generic over this.
+
+use std::ffi::CStr;
+use std::rc::Rc;
+
+use super::cost::Cost;
+use super::ep::Ep;
+use super::iface::Iface;
+use super::sys::{Completion, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
+use crate::error::Result;
+use crate::transport::key::RemoteKey;
+use crate::transport::process::{Block, Process};
+use crate::transport::wire::Address;
+
+/// The type itself is the state of an interface.
+pub trait Domain: Sized + 'static {
+    /// The component's name, by which `UCX_ALLOC_PRIO` knows it.
+    const NAME: &'static str;
+    const CONFIG_PREFIX: &'static CStr;
+    /// Tells the two apart in an address.
+    const KIND: u32;
+    /// Whether its configuration table is the one with the plugin's settings.
+    const HOLDS_SETTINGS: bool;
+    /// `ep_put_sgl_zcopy`, if it has one.
+    const PUT_SGL: Option<Function> = None;
+
+    /// The state of an endpoint.
+    type Link;
+
+    /// `UCT_MD_FLAG_*`.
+    fn memory_flags(process: &Process) -> u64;
+    /// Whether every operation that the interface offers works with the key.
+    fn serves(key: &RemoteKey) -> bool;
+    fn describe(attr: &mut IfaceAttr);
+    /// The cost of a `UCT_EP_OP_*`, or in general.
+    fn cost(process: &Process, operation: Option<u32>) -> Cost;
+    fn add_operations(ops: &mut IfaceOps);
+
+    fn open(process: &'static Process, params: &IfaceParams) -> Result<Self>;
+    /// The interface's shared memory.
+    fn block(&self) -> &Block;
+    /// Returns how much was done.
+    fn poll(iface: &Iface<Self>) -> usize;
+    /// Housekeeping, some ten times a second while the interface is polled.
+    fn tick(&self);
+    /// Returns whether the caller may sleep until the next message.
+    fn arm(&self) -> bool;
+
+    /// May be called from UCX's own thread, so it leaves the interface as it is.
+    fn connect(&self, process: &'static Process, address: Address) -> Result<Self::Link>;
+    /// Fails if the peer has gone.
+    fn check(ep: &Ep<Self>) -> Result<()>;
+    /// Whether any operation would be accepted now.
+    fn has_room(ep: &Ep<Self>) -> bool;
+    fn disconnect(ep: &Rc<Ep<Self>>);
+
+    /// Whether operations are still to complete.
+    fn is_busy(_: &Ep<Self>) -> bool {
+        false
+    }
+    /// Completes what has finished, and counts it.
+    fn advance(_: &Ep<Self>) -> usize {
+        0
+    }
+    /// Returns whether the caller may sleep until this endpoint's next completion.
+    fn arm_completions(_: &Ep<Self>) -> bool {
+        true
+    }
+    /// Makes the operations in progress fail, as soon as they can.
+    fn cancel(_: &Ep<Self>) {}
+    /// Holds back later operations until those in progress are complete.
+    fn fence(_: &Ep<Self>) {}
+    /// Called only while [`Self::is_busy`]. UCX keeps `completion` valid until it is counted down.
+    fn notify_when_idle(_: &Ep<Self>, _completion: *mut Completion) -> Status {
+        Status::OK
+    }
+}

@@ -1,0 +1,302 @@
+//! Memory domains: allocation, registration and packed keys.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_uint, c_void};
+
+use super::boundary::{Fields, complete, shield, status, unsupported, zero};
+use super::component::Component;
+use super::domain::Domain;
+use super::plugin::Plugin;
+use super::release::MdOp;
+use super::sys::flags::{UCS_MEMORY_TYPE_HOST, md, md_mem, mkey_pack};
+use super::sys::{Function, MdBase, MemDeregParams, MemRegParams, MkeyPackParams, Status};
+use crate::os::span::Span;
+use crate::transport::process::Process;
+use crate::transport::registry::Registration;
+use crate::transport::wire::{Key, Record, rights};
+
+/// Seconds. Registering writes one word of shared memory, and touches no page.
+const REGISTRATION_COST: f64 = 30e-9;
+
+#[repr(C)]
+pub struct Md {
+    base: MdBase,
+    pub plugin: &'static Plugin,
+    pub process: &'static Process,
+    flags: u64,
+    ops: Vec<Function>,
+}
+
+type Handle = *mut Registration;
+
+pub unsafe extern "C" fn open<D: Domain>(
+    component: Component,
+    _name: *const c_char,
+    _config: *const c_void,
+    opened: *mut *mut Md,
+) -> Status {
+    status(|| {
+        let plugin = component.plugin();
+        let process = plugin.start()?.ok_or(Status::NO_DEVICE)?;
+        let ops: Vec<_> = plugin
+            .release
+            .md_ops
+            .iter()
+            .map(|&op| function(op))
+            .collect();
+        let base = MdBase {
+            ops: ops.as_ptr().cast(),
+            component: component.as_ptr().cast(),
+        };
+        let unknown = if plugin.release.has_invalidate_rma {
+            0
+        } else {
+            md::INVALIDATE_RMA
+        };
+        let md = Md {
+            base,
+            plugin,
+            process,
+            flags: D::memory_flags(process) & !unknown,
+            ops,
+        };
+        // SAFETY: UCX passes a place for the answer.
+        unsafe { *opened = Box::into_raw(Box::new(md)) };
+        Ok(())
+    })
+}
+
+fn function(op: MdOp) -> Function {
+    match op {
+        MdOp::Close => close as Function,
+        MdOp::Query => query as Function,
+        MdOp::MemAlloc13 => mem_alloc_13 as Function,
+        MdOp::MemAlloc19 => mem_alloc_19 as Function,
+        MdOp::MemFree => mem_free as Function,
+        MdOp::MemReg13 => mem_reg_13 as Function,
+        MdOp::MemReg14 => mem_reg_14 as Function,
+        MdOp::MemDereg => mem_dereg as Function,
+        MdOp::MkeyPack13 => mkey_pack_13 as Function,
+        MdOp::MkeyPack16 => mkey_pack_16 as Function,
+        MdOp::No => zero as Function,
+        MdOp::Unsupported => unsupported as Function,
+    }
+}
+
+impl Md {
+    fn require(&self, flag: u64) -> Result<(), Status> {
+        if self.flags & flag == 0 {
+            Err(Status::UNSUPPORTED)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn rights_of(flags: u64) -> u32 {
+    [
+        (md_mem::ACCESS_REMOTE_GET, rights::GET),
+        (md_mem::ACCESS_REMOTE_PUT, rights::PUT),
+        (md_mem::ACCESS_REMOTE_ATOMIC, rights::ATOMIC),
+    ]
+    .into_iter()
+    .filter(|(flag, _)| flags & flag != 0)
+    .fold(0, |rights, (_, right)| rights | right)
+}
+
+extern "C" fn close(md: Box<Md>) {
+    drop(md);
+}
+
+unsafe extern "C" fn query(md: &Md, attr: *mut u8) -> Status {
+    status(|| {
+        let layout = md.plugin.release.md_attr;
+        // SAFETY: UCX passes its release's struct. All but a leading field mask is ours to fill.
+        let attr = unsafe {
+            attr.add(layout.max_alloc)
+                .write_bytes(0, layout.size - layout.max_alloc);
+            Fields::at(attr, layout.size)
+        };
+        let host = 1u64 << UCS_MEMORY_TYPE_HOST;
+        let with = |flag, value: u64| if md.flags & flag == 0 { 0 } else { value };
+        attr.set(layout.flags, md.flags);
+        attr.set(layout.max_alloc, with(md::ALLOC, u64::MAX));
+        attr.set(layout.alloc_mem_types, with(md::ALLOC, host));
+        attr.set(layout.max_reg, with(md::REG, u64::MAX));
+        for offset in [
+            Some(layout.reg_mem_types),
+            layout.reg_nonblock_mem_types,
+            layout.cache_mem_types,
+        ]
+        .into_iter()
+        .flatten()
+        {
+            attr.set(offset, with(md::REG, host));
+        }
+        attr.set(layout.access_mem_types, host);
+        attr.set(layout.reg_cost, [REGISTRATION_COST, 0.0]);
+        attr.set(layout.rkey_packed_size, Key::PACKED_LEN);
+        attr.set(layout.local_cpus, [u64::MAX; 16]);
+        layout
+            .reg_alignment
+            .inspect(|&offset| attr.set(offset, 1usize));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn mem_alloc_13(
+    md: &Md,
+    len: &mut usize,
+    address: *mut *mut u8,
+    memory_type: c_uint,
+    flags: c_uint,
+    _name: *const c_char,
+    handle: *mut Handle,
+) -> Status {
+    status(|| {
+        md.require(if memory_type == UCS_MEMORY_TYPE_HOST {
+            md::ALLOC
+        } else {
+            0
+        })?;
+        // UCP asks for the rights of its context's features, and before 1.14 for none.
+        let rights = Some(rights_of(flags.into()))
+            .filter(|&rights| rights != 0)
+            .unwrap_or(rights::ALL);
+        // This status makes UCX try its next way to allocate.
+        let registration =
+            Registration::allocate(md.process, *len, rights).map_err(|_| Status::NO_MEMORY)?;
+        let memory = registration.allocated().ok_or(Status::NO_MEMORY)?;
+        *len = memory.len();
+        // SAFETY: UCX passes two places for the answer.
+        unsafe {
+            *address = memory.as_ptr();
+            *handle = Box::into_raw(Box::new(registration));
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn mem_alloc_19(
+    md: &Md,
+    len: &mut usize,
+    address: *mut *mut u8,
+    memory_type: c_uint,
+    _device: u8,
+    flags: c_uint,
+    name: *const c_char,
+    handle: *mut Handle,
+) -> Status {
+    // SAFETY: the same arguments.
+    unsafe { mem_alloc_13(md, len, address, memory_type, flags, name, handle) }
+}
+
+extern "C" fn mem_free(_: &Md, registration: Option<Box<Registration>>) -> Status {
+    status(|| registration.map(drop).ok_or(Status::INVALID_PARAM))
+}
+
+unsafe extern "C" fn mem_reg_13(
+    md: &Md,
+    address: *mut u8,
+    len: usize,
+    flags: c_uint,
+    handle: *mut Handle,
+) -> Status {
+    status(|| {
+        md.require(md::REG)?;
+        if address.is_null() {
+            return Err(Status::INVALID_PARAM);
+        }
+        // SAFETY: registering memory gives it over to peers, within these rights, until it is
+        // deregistered. UCX passes a place for the answer.
+        unsafe {
+            let registration =
+                Registration::new(md.process, Span::new(address, len), rights_of(flags.into()))?;
+            *handle = Box::into_raw(Box::new(registration));
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn mem_reg_14(
+    md: &Md,
+    address: *mut u8,
+    len: usize,
+    params: &MemRegParams,
+    handle: *mut Handle,
+) -> Status {
+    let flags = if params.field_mask & md_mem::REG_FIELD_FLAGS == 0 {
+        0
+    } else {
+        params.flags
+    };
+    // SAFETY: the same arguments.
+    unsafe { mem_reg_13(md, address, len, flags as c_uint, handle) }
+}
+
+unsafe extern "C" fn mem_dereg(md: &Md, params: &MemDeregParams) -> Status {
+    status(|| {
+        let has = |field| params.field_mask & field != 0;
+        let invalidate =
+            has(md_mem::DEREG_FIELD_FLAGS) && params.flags & md_mem::DEREG_FLAG_INVALIDATE != 0;
+        if invalidate {
+            md.require(md::INVALIDATE)?;
+        }
+        let has_completion = has(md_mem::DEREG_FIELD_COMPLETION) && !params.comp.is_null();
+        if !has(md_mem::DEREG_FIELD_MEMH) || params.memh.is_null() || invalidate && !has_completion
+        {
+            return Err(Status::INVALID_PARAM);
+        }
+        // SAFETY: `mem_reg` boxed it, and UCX deregisters it once.
+        let registration = unsafe { Box::from_raw(params.memh.cast::<Registration>()) };
+        if invalidate {
+            // From 1.16, UCP keeps the completion on its stack, so this cannot finish later.
+            registration.revoke();
+            // SAFETY: it counts this deregistration.
+            unsafe { complete(params.comp, Status::OK) };
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn mkey_pack_13(
+    md: &Md,
+    registration: Option<&Registration>,
+    params: &MkeyPackParams,
+    packed: *mut u8,
+) -> Status {
+    // SAFETY: the same arguments.
+    unsafe { mkey_pack_16(md, registration, std::ptr::null(), 0, params, packed) }
+}
+
+unsafe extern "C" fn mkey_pack_16(
+    _: &Md,
+    registration: Option<&Registration>,
+    address: *const u8,
+    len: usize,
+    params: &MkeyPackParams,
+    packed: *mut u8,
+) -> Status {
+    shield(Status::IO_ERROR, || {
+        let flags = if params.field_mask & mkey_pack::FIELD_FLAGS == 0 {
+            0
+        } else {
+            params.flags
+        };
+        let Some(registration) = registration else {
+            return Status::INVALID_PARAM;
+        };
+        if flags & mkey_pack::FLAG_EXPORT != 0 {
+            return Status::UNSUPPORTED;
+        }
+        let key = registration.key(
+            Some((address as u64, len as u64)),
+            flags & mkey_pack::FLAG_INVALIDATE_RMA != 0,
+        );
+        let mut bytes = [0; Key::PACKED_LEN];
+        key.pack(&mut bytes);
+        // SAFETY: UCX passes a buffer of the size that `query` gave.
+        unsafe { packed.cast::<[u8; Key::PACKED_LEN]>().write(bytes) };
+        Status::OK
+    })
+}

@@ -1,0 +1,128 @@
+//! Active messages.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_uint, c_void};
+
+use super::boundary::{length, status};
+use super::domain::Domain;
+use super::ep::Ep;
+use super::iface::Iface;
+use super::queue::QueueDomain;
+use super::sys::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
+use super::sys::{Function, IfaceOps, Iov, PackCallback, Status};
+use crate::os::copy::copy;
+use crate::os::span::Span;
+use crate::transport::queue::{MAX_MESSAGE, Message};
+
+/// In a label, beside the handler's id: the handler may want to keep the message.
+const BUFFERED: u16 = 1 << 8;
+
+pub fn add_operations(ops: &mut IfaceOps) {
+    ops.ep_am_short = am_short as Function;
+    ops.ep_am_short_iov = am_short_iov as Function;
+    ops.ep_am_bcopy = am_bcopy as Function;
+}
+
+#[inline(always)]
+fn check(id: u8, len: usize) -> Result<(), Status> {
+    if usize::from(id) < UCT_AM_ID_MAX && len <= MAX_MESSAGE {
+        Ok(())
+    } else {
+        Err(Status::INVALID_PARAM)
+    }
+}
+
+/// The buffers of an iov. As in UCX's own shared memory, the items of an entry are contiguous.
+///
+/// # Safety
+/// `count` entries at `iov` describe memory that UCX lends us for `'a`.
+#[inline(always)]
+pub unsafe fn spans<'a>(iov: *const Iov, count: usize) -> impl Iterator<Item = Span<'a>> + Clone {
+    // SAFETY: by the contract.
+    (0..count).map(move |index| unsafe {
+        let entry = &*iov.add(index);
+        Span::new(
+            entry.buffer.cast(),
+            entry.length.saturating_mul(entry.count as usize),
+        )
+    })
+}
+
+unsafe extern "C" fn am_short(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    status(|| {
+        let len = len as usize;
+        check(id, 8 + len)?;
+        ep.send(id.into(), 8 + len, |buffer| {
+            // SAFETY: the buffer is ours and starts with these 8 bytes. UCX lends us the payload.
+            let payload = unsafe {
+                buffer
+                    .part(0, 8)
+                    .as_ptr()
+                    .cast::<u64>()
+                    .write_unaligned(header);
+                Span::new(payload, len)
+            };
+            copy(buffer.part(8, len), payload).map(|()| 8 + len)
+        })
+        .map(drop)
+    })
+}
+
+unsafe extern "C" fn am_short_iov(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    iov: *const Iov,
+    count: usize,
+) -> Status {
+    status(|| {
+        // SAFETY: UCX lends us the buffers for the call.
+        let mut parts = unsafe { spans(iov, count) };
+        let total = parts
+            .clone()
+            .fold(0usize, |total, part| total.saturating_add(part.len()));
+        check(id, total)?;
+        ep.send(id.into(), total, |buffer| {
+            parts.try_fold(0, |at, part| {
+                copy(buffer.part(at, part.len()), part).map(|()| at + part.len())
+            })
+        })
+        .map(drop)
+    })
+}
+
+unsafe extern "C" fn am_bcopy(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    pack: PackCallback,
+    argument: *mut c_void,
+    flags: c_uint,
+) -> isize {
+    length(|| {
+        check(id, 0)?;
+        // SAFETY: the callback writes at most `max_bcopy` bytes, which is the buffer's length.
+        let sent = ep.send(u16::from(id) | BUFFERED, MAX_MESSAGE, |buffer| {
+            Ok(unsafe { pack(buffer.as_ptr().cast(), argument) })
+        });
+        // This is how UCP's keep-alive asks.
+        if flags & UCT_SEND_FLAG_PEER_CHECK != 0 {
+            QueueDomain::check(ep).unwrap_or_else(|error| ep.fail(error));
+        }
+        sent
+    })
+}
+
+#[inline(always)]
+pub fn deliver(iface: &Iface<QueueDomain>, Message { label, payload }: Message) {
+    let id = usize::from(label) % UCT_AM_ID_MAX;
+    let handler = iface.handler(id);
+    if label & BUFFERED == 0 || !iface.state.descriptors.offer(id, handler, payload) {
+        // SAFETY: the payload is valid during the call. Without the descriptor flag it is not kept.
+        unsafe { (handler.cb)(handler.arg, payload.as_ptr().cast(), payload.len(), 0) };
+    }
+}
