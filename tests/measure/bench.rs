@@ -111,7 +111,7 @@ fn one_run_gives_markdown_json_and_a_plot() {
         .arg("--svg")
         .arg(&svg_file)
         .run();
-    let heading = "| size | rate | xpshm | ucx | alt1 | vs ucx | vs alt1 | quartiles |";
+    let heading = "| size | rate | xpshm | ucx | posix | alt1 | vs ucx | vs posix | vs alt1 |";
     assert!(outcome.stdout.contains(heading), "{outcome}");
 
     let found: Value = serde_json::from_slice(&fs::read(json_file).unwrap()).unwrap();
@@ -121,7 +121,7 @@ fn one_run_gives_markdown_json_and_a_plot() {
     assert!(outcome.stdout.contains(&printed), "{outcome}");
 
     let svg = fs::read_to_string(svg_file).unwrap();
-    assert_eq!(svg.matches("<circle").count(), 4);
+    assert_eq!(svg.matches("<circle").count(), 6);
     assert!(svg.starts_with("<svg") && !svg.contains("NaN"));
 }
 

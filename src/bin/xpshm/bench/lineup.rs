@@ -102,14 +102,16 @@ pub fn contenders(
         }
         Setup::Perftest => all.push(Contender {
             program: Program::Perftest { test: "ucp_put_bw" },
-            ..rival("put-posix", Settings::default().and(["UCX_TLS=posix,self"]))
+            ..rival("put-posix", posix_alone())
         }),
         Setup::MpiCeiling => all.extend([bare("cma", 1), bare("cma", 2)]),
         Setup::UcpCeiling => {
             all.extend([bare("map", 1), bare("map", 2)]);
             all.extend(bare::can_stream().then(|| bare("stream", 2)));
         }
-        Setup::UcpPair | Setup::UcpIdle => {}
+        // Given the choice, UCX prefers cma even where its mapping is faster.
+        Setup::UcpPair => all.push(rival("posix", posix_alone())),
+        Setup::UcpIdle => {}
     }
     for (number, changes) in (1..).zip(tuning.alternatives) {
         let settings = plugin.clone().and(changes);
@@ -120,6 +122,10 @@ pub fn contenders(
         ));
     }
     Ok(all)
+}
+
+fn posix_alone() -> Settings {
+    Settings::default().and(["UCX_TLS=posix,self"])
 }
 
 fn bare(method: &'static str, copiers: usize) -> Contender {
