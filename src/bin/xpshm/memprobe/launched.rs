@@ -12,7 +12,7 @@ use super::mpi::Mpi;
 use super::summary::{Stages, table};
 use super::{Args, launcher};
 use crate::ranks::footprint::Footprint;
-use crate::ranks::settings::forget_plugin;
+use crate::ranks::settings::{forget_plugin, forget_plugin_settings};
 use crate::ranks::{self, pattern};
 use crate::{exec, launch, plugin};
 
@@ -90,11 +90,16 @@ fn start_again(args: &Args) -> Result<()> {
         let mut variables = launch::variables(&plugin::locate()?);
         variables.retain(|name, _| name.starts_with("OMPI_MCA_"));
         forget_plugin(command.envs(variables));
+        forget_plugin_settings(&mut command);
     } else {
         command.args(&args.env).arg(&xpshm).args(["run", "--"]);
     }
     command.arg(xpshm).args(env::args_os().skip(1));
     command.env(PREPARED, "1");
+    // UCX's warnings would otherwise land in the middle of the JSON.
+    if env::var_os("UCX_LOG_FILE").is_none() {
+        command.env("UCX_LOG_FILE", "stderr");
+    }
     Err(exec::replace_process(&mut command)).context("cannot start again with the plugin")
 }
 

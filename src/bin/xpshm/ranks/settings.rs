@@ -71,7 +71,8 @@ pub fn forget_plugin(command: &mut Command) {
     }
 }
 
-fn forget_plugin_settings(command: &mut Command) {
+/// Without the plugin, UCX would warn of them.
+pub fn forget_plugin_settings(command: &mut Command) {
     for (name, _) in env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"UCX_XPSHM_") {
             command.env_remove(name);
