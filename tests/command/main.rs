@@ -8,6 +8,7 @@ mod process;
 #[path = "../support/mod.rs"]
 mod support;
 mod unpack;
+mod workloads;
 
 use std::collections::BTreeMap;
 use std::fs;
