@@ -32,7 +32,7 @@ pub fn variables(plugin: &Path) -> Variables {
 /// What makes MPI choose UCX, and UCX choose a plugin that is already loaded.
 fn choices() -> Variables {
     let config = ucx::Config::read();
-    if !config.plugin_enabled() {
+    if !config.settings().0.enable {
         return Variables::new();
     }
     let mut variables = config.variables();

@@ -5,6 +5,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use super::{Variables, text_in, text_of};
+use crate::settings::{self, BadSetting, Setting, Settings};
 
 const SHARED_MEMORY: [&str; 8] = ["sm", "shm", "mm", "posix", "sysv", "xpmem", "cma", "knem"];
 const DEFAULT_ALLOC_PRIO: &str = "md:sysv,md:posix,thp,md:*,mmap,heap";
@@ -52,29 +53,26 @@ impl Config {
         })
     }
 
-    /// The plugin's settings that come from a file.
-    pub fn plugin_settings_in_files(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.in_files
-            .iter()
-            .filter(|(name, _)| name.starts_with("UCX_XPSHM_") && env::var_os(name).is_none())
-            .filter_map(|(name, value)| Some((name.as_str(), value.as_deref()?)))
-    }
-
-    /// False if `UCX_XPSHM_ENABLE` turns the plugin off.
-    pub fn plugin_enabled(&self) -> bool {
-        let value = self.get("UCX_XPSHM_ENABLE", "y").unwrap_or_default();
-        !["n", "no", "off", "false", "0"].contains(&value.trim().to_ascii_lowercase().as_str())
-    }
-
-    fn transport_name(&self) -> String {
-        self.get("UCX_XPSHM_NAME", "xpshm")
-            .unwrap_or_else(|| "xpshm".into())
+    /// The plugin's settings, and the values that it would refuse. Those keep their defaults.
+    pub fn settings(&self) -> (Settings, Vec<BadSetting>) {
+        let mut settings = Settings::default();
+        let apply = |setting: &Setting| {
+            let name = format!("{}{}", settings::PREFIX, setting.name);
+            // The plugin needs its name before UCX has read any file.
+            let text = match setting.name {
+                "NAME" => setting.in_env(),
+                _ => self.get(&name, setting.default),
+            };
+            setting.apply(&mut settings, &text?).err()
+        };
+        let mistakes = settings::ALL.iter().filter_map(apply).collect();
+        (settings, mistakes)
     }
 
     /// The `UCX_TLS` in force, if it keeps the plugin out even under `xpshm run`.
     pub fn excluding_transports(&self) -> Option<String> {
         let list = self.get("UCX_TLS", "all")?;
-        let named = names_any(&list, &[&self.transport_name()]);
+        let named = names_any(&list, &[&self.settings().0.name]);
         let allowed = match list.starts_with('^') {
             true => !named,
             false => named || list == "all" || names_any(&list, &SHARED_MEMORY),
@@ -84,7 +82,7 @@ impl Config {
 
     pub(super) fn variables(&self) -> Variables {
         let mut variables = Variables::new();
-        let name = self.transport_name();
+        let name = self.settings().0.name;
         if let Some(list) = self.get("UCX_TLS", "all")
             && !list.starts_with('^')
             && names_any(&list, &SHARED_MEMORY)

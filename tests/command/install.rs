@@ -50,15 +50,15 @@ fn the_modulefile_man_page_and_completions_work() {
         pkg-config --modversion xpshm
         man -w xpshm xpshm-run
         . "$XPSHM_ROOT/share/bash-completion/completions/xpshm"
-        COMP_WORDS=(xpshm ins) COMP_CWORD=1
-        _xpshm xpshm ins xpshm
+        COMP_WORDS=(xpshm r) COMP_CWORD=1
+        _xpshm xpshm r xpshm
         echo "${COMPREPLY[@]}""#;
     let printed = stdout(user.command("bash").args(["-ec", script]).arg(&prefix));
     let (prefix, version) = (prefix.display(), env!("CARGO_PKG_VERSION"));
     let pages = format!("{prefix}/share/man/man1/xpshm.1\n{prefix}/share/man/man1/xpshm-run.1");
     assert_eq!(
         printed,
-        format!("{prefix}/bin/xpshm\n{version}\n{pages}\ninstall\n")
+        format!("{prefix}/bin/xpshm\n{version}\n{pages}\nrun\n")
     );
 }
 

@@ -1,5 +1,6 @@
 //! The `xpshm` command, as users run it.
 
+mod doctor;
 mod environment;
 mod install;
 mod launchers;

@@ -63,6 +63,17 @@ fn install_libxpmem(prefix: &Prefix) -> Result<()> {
     prefix.file("lib/pkgconfig/cray-xpmem.pc", PKG_CONFIG)
 }
 
+/// The command without its hidden subcommands, which clap would offer as completions.
+fn public_command() -> clap::Command {
+    let whole = Cli::command();
+    let public = whole.get_subcommands().filter(|sub| !sub.is_hide_set());
+    clap::Command::new("xpshm")
+        .version(VERSION)
+        .about(whole.get_about().cloned().unwrap_or_default())
+        .subcommand_required(true)
+        .subcommands(public.cloned())
+}
+
 fn install_completions(prefix: &Prefix) -> Result<()> {
     for (shell, path) in [
         (Shell::Bash, "share/bash-completion/completions/xpshm"),
@@ -70,17 +81,16 @@ fn install_completions(prefix: &Prefix) -> Result<()> {
         (Shell::Fish, "share/fish/vendor_completions.d/xpshm.fish"),
     ] {
         let mut script = Vec::new();
-        clap_complete::generate(shell, &mut Cli::command(), "xpshm", &mut script);
+        clap_complete::generate(shell, &mut public_command(), "xpshm", &mut script);
         prefix.file(path, &script)?;
     }
     Ok(())
 }
 
 fn install_man_pages(prefix: &Prefix) -> Result<()> {
-    let mut root = Cli::command().disable_help_subcommand(true);
+    let mut root = public_command().disable_help_subcommand(true);
     root.build();
-    let subcommands = root.get_subcommands().filter(|sub| !sub.is_hide_set());
-    for command in subcommands.chain([&root]) {
+    for command in root.get_subcommands().chain([&root]) {
         let page = clap_mangen::Man::new(command.clone()).source(format!("xpshm {VERSION}"));
         let mut text = Vec::new();
         page.render(&mut text)?;

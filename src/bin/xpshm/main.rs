@@ -1,10 +1,12 @@
 //! The `xpshm` command.
 
 mod bench;
+mod doctor;
 mod exec;
 mod install;
 mod memprobe;
 mod plugin;
+mod programs;
 mod ranks;
 mod run;
 
@@ -25,6 +27,8 @@ struct Cli {
 enum Command {
     /// Run a command with the plugin
     Run(run::Args),
+    /// Say what works on this node, and how to mend what does not
+    Doctor(doctor::Args),
     /// Install the command, the plugin and their companion files under a prefix
     Install(install::Args),
     /// Time the plugin beside its rivals, on this node
@@ -34,11 +38,16 @@ enum Command {
     /// One process of a job that bench or memprobe started
     #[command(hide = true)]
     Rank(ranks::Args),
+    /// One of doctor's trials
+    #[command(hide = true)]
+    Probe(doctor::probe::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Doctor(args) => doctor::main(args),
+        Command::Probe(args) => doctor::probe::main(args),
         Command::Install(args) => install::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Memprobe(args) => memprobe::main(args),
