@@ -117,3 +117,27 @@ fn packaging_as_an_archive_runs_on_glibc_2_28() {
     assert!(on_old_glibc.run().stdout.starts_with("xpshm "));
     assert_runs_a_job(&user, &user.path("bin/xpshm"));
 }
+
+#[test]
+#[ignore = "builds the project again"]
+fn packaging_as_a_dependency_of_a_rust_program() {
+    let user = User::new();
+    let checkout = format!("{:?}", source(""));
+    for file in ["Cargo.toml", "build.rs", "src/main.rs"] {
+        let text = fs::read_to_string(source("examples/rust").join(file)).unwrap();
+        user.write(file, &text.replace(r#""../..""#, &checkout));
+    }
+    fs::copy(source("Cargo.lock"), user.path("Cargo.lock")).unwrap();
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dependent");
+    let mut cargo = quick(env!("CARGO"), &target);
+    stdout(
+        cargo
+            .current_dir(user.path(""))
+            .args(["build", "--release"]),
+    );
+
+    let job = Mpi::OpenMpi.launch(2).arg(target.join("release/ring"));
+    assert_carried(&job.clone().run(), 2);
+    let left_out = job.env("UCX_XPSHM_VARIANT", "hpe").try_run();
+    assert!(left_out.output().contains("no hpe back end"), "{left_out}");
+}

@@ -24,9 +24,9 @@ fn parallel_h5py_with_collective_metadata() {
         .arg(user.path("data.h5"))
         .run();
     assert_eq!(outcome.reports.len(), 8, "{outcome}");
-    // The file is written once and read once, and an aggregator keeps its own columns.
+    // An aggregator writes for all, so the columns of the seven other ranks travel.
     assert!(
-        outcome.bytes().total() > outcome.figure("large"),
+        outcome.bytes().total() >= outcome.figure("large") / 8 * 7,
         "{outcome}"
     );
 }
@@ -104,7 +104,13 @@ fn over_two_nodes_only_the_pairs_on_a_node_use_us() {
     each(rows, |&(mpi, transports)| {
         let ring = source("examples/c/ring.c");
         let ring = mpi.build(Fixture::new("ring", &[ring.to_str().unwrap()]));
-        let job = on_two_nodes(mpi, "node-a:2,node-b:2", 4).env("UCX_TLS", transports);
+        let job = on_two_nodes(mpi, "node-a:2,node-b:2", 4)
+            .env("UCX_TLS", transports)
+            // Open MPI 5 would crowd all four onto the first node.
+            .env(
+                "PRTE_MCA_rmaps_default_mapping_policy",
+                "ppr:2:node:oversubscribe",
+            );
         let outcome = job.arg(ring).run();
         // Two of the ring's four links cross the cable, where there is nothing but TCP.
         let link = outcome.figure("large") / 4;
