@@ -17,6 +17,8 @@ mod cost;
 mod descriptors;
 mod domain;
 mod ep;
+#[cfg(test)]
+mod header_tests;
 mod iface;
 mod md;
 mod messages;
