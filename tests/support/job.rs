@@ -12,7 +12,7 @@ use std::{env, fmt, thread};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, geteuid};
 
-use super::{Bytes, Report, Ucx, plugin, vm};
+use super::{Bytes, Report, Ucx, plugin, setting, vm};
 
 /// A command to run. It inherits no UCX or MPI setting, and gets network and PID namespaces of
 /// its own: whatever listens has only loopback, and no process outlives the job.
@@ -34,7 +34,7 @@ impl Job {
         Self {
             words: vec![text(program)],
             env: BTreeMap::new(),
-            deadline: Duration::from_secs(120),
+            deadline: Duration::from_secs(setting("XPSHM_TEST_DEADLINE", 120)),
             // The VM has no network, and ends with the test.
             isolated: !vm::inside(),
         }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 const MARK: &str = "XPSHM_TEST_IN_VM";
 
@@ -12,7 +12,7 @@ pub fn inside() -> bool {
 }
 
 /// Boots the VM and starts the calling test again there, where this runs `body`. Build fixtures
-/// before the call, so that the host compiles them. Variables named `XPSHM_*` are passed on.
+/// before the call, so that the host compiles them.
 pub fn run(body: impl FnOnce()) {
     if inside() {
         return body();
@@ -21,12 +21,8 @@ pub fn run(body: impl FnOnce()) {
         .name()
         .expect("a test's thread")
         .to_owned();
-    let passed_on = env::vars().filter(|(name, _)| {
-        name.starts_with("XPSHM_") || ["HOME", "XDG_CACHE_HOME"].contains(&name.as_str())
-    });
     let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("ci/vm"))
-        .args(["--", "env", &format!("{MARK}=1")])
-        .args(passed_on.map(|(name, value)| format!("{name}={value}")))
+        .args(["--timeout", "3600", "--", "env", &format!("{MARK}=1")])
         .arg(env::current_exe().unwrap())
         .args([&test, "--exact", "--include-ignored", "--nocapture"])
         .output()
@@ -35,4 +31,14 @@ pub fn run(body: impl FnOnce()) {
     println!("{stdout}{}", String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success(), "{test} failed in the VM");
     assert!(stdout.contains("1 passed"), "{test} did not run in the VM");
+}
+
+/// The module's counts, since boot, of the pages that it pinned and of those that it unpinned.
+pub fn page_counts() -> [u64; 2] {
+    let text = fs::read_to_string("/proc/xpmem/global_pages").unwrap();
+    let counts: Vec<u64> = text
+        .split_whitespace()
+        .filter_map(|word| word.parse().ok())
+        .collect();
+    counts.try_into().unwrap()
 }

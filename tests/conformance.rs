@@ -1,0 +1,274 @@
+//! One suite, at the levels of UCT and UCP, over every path. The C cases check the bytes, and
+//! these drivers check which path carried them.
+
+mod support;
+
+use support::cases::{self, run_quietly, ucp, ucp_on, uct, uct_on};
+use support::{Job, Library, Route, Ucx, each, vm};
+
+/// Shapes of the queue: the default, the smallest, no per-sender rings, and too few of them.
+const QUEUES: [&str; 4] = [
+    "",
+    "UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=1",
+    "UCX_XPSHM_LANES=0",
+    "UCX_XPSHM_LANES=1 UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=2",
+];
+const PROTOCOLS: [&str; 2] = ["UCX_PROTO_ENABLE=y", "UCX_PROTO_ENABLE=n"];
+
+fn messages(job: Job) {
+    let outcome = run_quietly(job);
+    assert_eq!(outcome.bytes().queue, outcome.figure("sent"), "{outcome}");
+    assert_eq!(outcome.bytes().zero_copy(), 0, "{outcome}");
+}
+
+fn on_every_queue(cases: &[&str]) {
+    let rows = cases
+        .iter()
+        .flat_map(|case| QUEUES.map(|queue| format!("{case} {queue}")));
+    each(rows, |words| messages(uct(words)));
+}
+
+#[test]
+fn messages_arrive_whole_and_in_order() {
+    on_every_queue(&[
+        "messages ranks=1",
+        "messages ranks=6 count=300",
+        "messages ranks=3 count=20 reconnect=40",
+    ]);
+}
+
+#[test]
+fn a_handler_may_keep_descriptors_with_headroom_and_alignment() {
+    on_every_queue(&[
+        "messages keep=3 headroom=104",
+        "messages ranks=5 count=300 keep=4096 headroom=24",
+    ]);
+    each([(64, 0), (64, 8), (512, 24)], |(alignment, offset)| {
+        messages(uct(&format!(
+            "messages keep=50 headroom=40 alignment={alignment} align_offset={offset}"
+        )));
+    });
+}
+
+#[test]
+fn pending_requests_are_served_in_order_or_purged() {
+    on_every_queue(&["pending"]);
+}
+
+#[test]
+fn a_message_wakes_a_sleeping_receiver() {
+    on_every_queue(&["wakeup count=600"]);
+}
+
+/// Each byte must count exactly once, on its route.
+fn moves(route: Route, job: Job) {
+    let outcome = run_quietly(route.force(job));
+    route.assert_carried(&outcome, outcome.figure("moved"));
+    assert_eq!(
+        outcome.bytes().total(),
+        outcome.figure("moved"),
+        "{outcome}"
+    );
+}
+
+fn uct_suite(route: Route) {
+    if route == Route::Queue {
+        run_quietly(route.force(uct("honest_offers")));
+        return;
+    }
+    let mut cases = vec!["zcopy", "iovs", "fence_and_flush count=8"];
+    if route != Route::Memfd {
+        cases.extend(["zcopy remap=1", "odd_buffers"]);
+    }
+    if route.is_mapped() {
+        cases.push("short_and_bcopy");
+        run_quietly(route.force(uct("atomics")));
+    }
+    each(cases, |case| moves(route, uct(case)));
+}
+
+#[test]
+fn uct_puts_gets_and_atomics() {
+    each(Route::HOST, |&route| uct_suite(route));
+}
+
+#[test]
+fn uct_on_the_oldest_release_without_libucp() {
+    messages(uct_on(
+        Ucx::OLDEST,
+        "messages keep=10 headroom=16 alignment=64",
+    ));
+    moves(Route::Memfd, uct_on(Ucx::OLDEST, "short_and_bcopy"));
+    each(Route::HOST_ZERO_COPY, |&route| {
+        moves(route, uct_on(Ucx::OLDEST, "iovs"))
+    });
+}
+
+fn tagged(route: Route, job: Job) {
+    route.assert_carried_large(&run_quietly(route.force(job)));
+}
+
+fn one_sided(route: Route, job: Job) {
+    let outcome = run_quietly(route.force(job));
+    assert_eq!(
+        outcome.figure("mapped"),
+        if route.is_mapped() { 2 } else { 0 },
+        "{outcome}"
+    );
+    if route == Route::Cma {
+        // UCP's older protocols want short puts of a transport, and use messages otherwise.
+        assert!(
+            outcome.bytes().total() >= outcome.figure("large"),
+            "{outcome}"
+        );
+    } else {
+        route.assert_carried_large(&outcome);
+    }
+}
+
+fn ucp_suite(route: Route, protocols: &str) {
+    let mut cases = vec![
+        "tags ranks=3",
+        "tags ranks=1 UCX_TLS=xpshm",
+        "tags failures=1",
+        "sleepers",
+        "sleepers UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=1",
+        "threads threads=3",
+        "threads threads=2 workers=shared",
+        "forks",
+    ];
+    if route != Route::Queue {
+        cases.extend([
+            "absent_sender",
+            "tags UCX_RNDV_SCHEME=put_zcopy",
+            "sleepers UCX_RNDV_SCHEME=put_zcopy",
+        ]);
+    }
+    each(cases, |case| tagged(route, ucp(case).arg(protocols)));
+    // The newest release has dropped its older protocols for one-sided calls.
+    let ucx = if protocols == PROTOCOLS[0] {
+        Ucx::NEWEST
+    } else {
+        Ucx(18)
+    };
+    one_sided(route, ucp_on(ucx, "one_sided").arg(protocols));
+}
+
+#[test]
+fn ucp_with_the_newer_protocols() {
+    each(Route::HOST, |&route| ucp_suite(route, PROTOCOLS[0]));
+}
+
+#[test]
+fn ucp_with_the_older_protocols() {
+    each(Route::HOST, |&route| ucp_suite(route, PROTOCOLS[1]));
+}
+
+#[test]
+fn every_release_carries_every_path() {
+    each(Ucx::all(), |&ucx| {
+        each(Route::HOST, |&route| {
+            tagged(route, ucp_on(ucx, "tags"));
+            one_sided(route, ucp_on(ucx, "one_sided"));
+        });
+        tagged(Route::Cma, ucp_on(ucx, "sleepers failures=1"));
+        tagged(Route::Cma, ucp_on(ucx, "tags UCX_RNDV_SCHEME=put_zcopy"));
+    });
+}
+
+#[test]
+fn every_release_prefers_the_plugin_to_its_own_transports() {
+    let rows = Ucx::all().flat_map(|ucx| [(ucx, ""), (ucx, "failures=1")]);
+    each(
+        rows.chain([(Ucx::NEWEST, PROTOCOLS[1])]),
+        |&(ucx, option)| {
+            let job = ucp_on(ucx, &format!("tags {option}"))
+                .unset("UCX_TLS")
+                .unset("UCX_MODULES");
+            let outcome = run_quietly(Route::Cma.force(job));
+            Route::Cma.assert_carried_large(&outcome);
+            assert!(
+                outcome.bytes().queue > 10_000,
+                "small messages went elsewhere: {outcome}"
+            );
+            assert!(
+                outcome
+                    .reports
+                    .iter()
+                    .all(|report| report.ucx == ucx.release()),
+                "{outcome}"
+            );
+        },
+    );
+}
+
+/// A sender helps only while it has a core, so on a busy machine this takes several tries.
+fn gets_help(route: Route, job: Job) {
+    let helped = (0..100).any(|_| {
+        let outcome = run_quietly(route.force(job.clone()));
+        route.assert_carried_large(&outcome);
+        assert_eq!(
+            outcome.bytes().zero_copy(),
+            outcome.figure("large"),
+            "{outcome}"
+        );
+        outcome.helped_bytes() > 0
+    });
+    assert!(helped, "no help in {job}");
+}
+
+#[test]
+fn the_other_side_helps_with_one_way_sends() {
+    each(Route::HOST_ZERO_COPY, |&route| {
+        each(Ucx::all(), |&ucx| gets_help(route, ucp_on(ucx, "one_way")));
+        gets_help(route, ucp("one_way UCX_RNDV_SCHEME=put_zcopy"));
+    });
+}
+
+#[test]
+fn help_can_be_turned_off() {
+    each(
+        ["UCX_XPSHM_COOPERATE=n", "UCX_XPSHM_COOPERATE_MIN=8m"],
+        |setting| {
+            let outcome = run_quietly(Route::Cma.force(ucp("one_way").arg(setting)));
+            Route::Cma.assert_carried_large(&outcome);
+            assert_eq!(outcome.helped_bytes(), 0, "{outcome}");
+        },
+    );
+}
+
+#[test]
+fn allocations_that_come_and_go_leave_few_mappings() {
+    each([Ucx::OLDEST, Ucx::NEWEST], |&ucx| {
+        let job = ucp_on(ucx, "one_way buffers=reallocated size=1048576 count=300");
+        let outcome = run_quietly(Route::Memfd.force(job));
+        Route::Memfd.assert_carried_large(&outcome);
+        assert!(outcome.figure("mappings") <= 80, "{outcome}");
+    });
+}
+
+#[test]
+fn two_gibibytes_and_a_page() {
+    let size = format!("size={}", (2u64 << 30) + 4096);
+    each(Route::HOST, |&route| {
+        tagged(route, ucp("one_way count=1").arg(&size))
+    });
+}
+
+#[test]
+#[ignore = "needs the VM"]
+fn vm_conformance() {
+    cases::build();
+    Library::build_all();
+    vm::run(|| {
+        each(Library::ALL, |&library| {
+            let route = Route::Xpmem(library);
+            uct_suite(route);
+            one_sided(route, ucp("one_sided"));
+            gets_help(route, ucp("one_way count=8"));
+        });
+        each(PROTOCOLS, |protocols| ucp_suite(Route::XPMEM, protocols));
+        tagged(Route::XPMEM, ucp_on(Ucx::OLDEST, "tags"));
+        one_sided(Route::XPMEM, ucp_on(Ucx::OLDEST, "one_sided"));
+    });
+}

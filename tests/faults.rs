@@ -1,0 +1,275 @@
+//! Dead and stopped peers, bad keys and addresses, bad memory, and scarcity.
+
+mod support;
+
+use nix::sys::signal::Signal;
+use support::cases::{self, ucp, ucp_on, uct};
+use support::{Fixture, Job, Library, Mpi, Route, Ucx, each, fixtures, vm};
+
+/// The operations that a route serves.
+fn ops(route: Route) -> &'static str {
+    if route.is_mapped() {
+        "ops=copy,queue"
+    } else {
+        "ops=copy"
+    }
+}
+
+/// The case checks the refusals. That something moved shows that they were not for want of a path.
+fn guards(route: Route, cases: &[&str]) {
+    each(cases, |case| {
+        route.assert_carried(&route.force(uct(case).arg(ops(route))).run(), 1)
+    });
+}
+
+const BAD_KEYS: &[&str] = &[
+    "out_of_range",
+    "without_rights",
+    "stale_key",
+    "corrupt_cards",
+];
+
+#[test]
+fn bad_keys_and_addresses_are_refused() {
+    guards(Route::Cma, BAD_KEYS);
+    // An allocation cannot be registered with fewer rights for short operations.
+    guards(
+        Route::Memfd,
+        &["out_of_range", "stale_key", "corrupt_cards"],
+    );
+    Route::Memfd.assert_carried(&Route::Memfd.force(uct("without_rights ops=copy")).run(), 1);
+    uct("stale_address").run();
+}
+
+#[test]
+fn an_unreadable_range_is_an_error() {
+    guards(
+        Route::Cma,
+        &["unreadable side=local", "unreadable side=remote"],
+    );
+    guards(Route::Memfd, &["unreadable side=local"]);
+}
+
+fn own_faults_reach_their_handler(route: Route) {
+    each([Signal::SIGBUS, Signal::SIGSEGV], |&signal| {
+        let job = route
+            .force(uct("own_fault"))
+            .arg(format!("signal={}", signal as i32));
+        let under_ucx = job.clone().env("UCX_HANDLE_ERRORS", "bt").try_run();
+        // Otherwise UCX keeps the program from setting a handler.
+        let job = job.env("UCX_ERROR_SIGNALS", "");
+        for option in ["sent=0", "sent=1"] {
+            let outcome = job.clone().args(["handler=own", option]).run();
+            assert_eq!(outcome.figure("guarded"), 2, "{outcome}");
+        }
+        assert!(under_ucx.stderr.contains("Caught signal"), "{under_ucx}");
+        let unhandled = job.try_run();
+        assert!(!unhandled.stderr.contains("Caught signal"), "{unhandled}");
+        for outcome in [under_ucx, unhandled] {
+            assert_eq!(
+                (outcome.code, outcome.figure("guarded")),
+                (128 + signal as i32, 1),
+                "{outcome}"
+            );
+        }
+    });
+}
+
+#[test]
+fn the_guard_passes_on_faults_to_the_program_and_to_ucx() {
+    own_faults_reach_their_handler(Route::Memfd);
+}
+
+#[test]
+fn the_guard_passes_on_faults_to_open_mpi_and_python() {
+    let launch = Mpi::OpenMpi.launch_over_ucx(2).plugin();
+    let launch = launch.envs([("UCX_TLS", "xpshm,self"), ("UCX_ERROR_SIGNALS", "")]);
+    let program = Mpi::OpenMpi.build(Fixture::new("mpi_fault", &["mpi_fault.c"]));
+    let python = launch
+        .clone()
+        .args(["/usr/bin/python3", "-X", "faulthandler"]);
+    let rows = [
+        (launch.arg(program), "Failing at address: (nil)"),
+        (
+            python.arg(fixtures().join("python_fault.py")),
+            "Fatal Python error: Segmentation fault",
+        ),
+    ];
+    each(rows, |(job, words)| {
+        let outcome = job.clone().try_run();
+        assert!(
+            outcome.code != 0 && outcome.stderr.contains(words),
+            "{outcome}"
+        );
+    });
+}
+
+#[test]
+fn a_half_written_message_holds_up_nobody_else() {
+    let queues = [
+        "",
+        "UCX_XPSHM_LANES=0",
+        "UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=2",
+    ];
+    each(queues, |queue| {
+        for case in [
+            "half_written fate=kill",
+            "half_written fate=stop",
+            "dead_receiver",
+        ] {
+            assert!(uct(&format!("{case} {queue}")).run().bytes().queue > 0);
+        }
+    });
+    // The dead sender holds the only buffer.
+    uct("half_written fate=kill UCX_XPSHM_LANES=0 UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=1").run();
+}
+
+const DEAD_OWNERS: &[&str] = &[
+    "dead_owner fate=exit",
+    "dead_owner fate=kill",
+    "dead_owner confine=linux_4_18",
+    "pid_reuse",
+];
+
+#[test]
+fn a_dead_owner_is_an_error_even_if_its_pid_is_reused() {
+    each(Route::HOST_ZERO_COPY, |&route| guards(route, DEAD_OWNERS));
+}
+
+/// The victim's report may be missing, so this asks only that the route was in use.
+fn survives(route: Route, job: Job) {
+    route.assert_carried(&route.force(job.arg("failures=1")).run(), 1 << 20);
+}
+
+const DEATHS: [&str; 5] = [
+    "idle_peer_dies fate=kill",
+    "idle_peer_dies fate=exit",
+    "idle_peer_dies heir=1",
+    "idle_peer_dies confine=linux_4_18",
+    "peer_dies_with_backlog",
+];
+
+#[test]
+fn a_dead_peer_fails_only_its_own_endpoint() {
+    each(Route::HOST, |&route| {
+        each(DEATHS, |case| survives(route, ucp(case)))
+    });
+    each(Ucx::all(), |&ucx| {
+        survives(Route::Cma, ucp_on(ucx, DEATHS[0]));
+        survives(Route::Cma, ucp_on(ucx, DEATHS[4]));
+    });
+    survives(
+        Route::Queue,
+        ucp("idle_peer_dies confine=user,pid fate=exit"),
+    );
+}
+
+/// The victim is the helper where the other side starts the copy, and else starts it itself.
+fn stops_in_a_chunk(route: Route, ucx: Ucx, schemes: &[&str]) {
+    let mut rows = Vec::new();
+    for scheme in schemes {
+        for victim in ["sender", "receiver"] {
+            rows.extend(["resume", "kill", "close"].map(|then| {
+                format!("stopped_in_chunk UCX_RNDV_SCHEME={scheme} victim={victim} then={then}")
+            }));
+        }
+    }
+    each(rows, |case| survives(route, ucp_on(ucx, case)));
+}
+
+const SCHEMES: &[&str] = &["get_zcopy", "put_zcopy"];
+
+#[test]
+fn a_peer_stopped_in_a_chunk_resumes_dies_or_is_cut_off() {
+    each(Route::HOST_ZERO_COPY, |&route| {
+        stops_in_a_chunk(route, Ucx::NEWEST, SCHEMES)
+    });
+    // In peer-failure mode, the older protocols have no put scheme.
+    stops_in_a_chunk(Route::Cma, Ucx::OLDEST, &SCHEMES[..1]);
+}
+
+/// How many of the two ranks got through set-up and a transfer. The rest must have got an error.
+fn set_up(route: Route, options: &str) -> u64 {
+    let outcome = route.force(uct(&format!("set_up {options}"))).run();
+    outcome.figure("succeeded")
+}
+
+fn scarcity(route: Route, step: usize) {
+    let rows = [
+        ("descriptors", (0..12).collect::<Vec<u64>>(), 32),
+        ("mappings", vec![0, 2, 4, 6, 8, 12, 16], 200),
+        ("address_space", vec![1, 4, 16, 64, 256], 2048),
+        ("file_size", vec![1, 2, 64], 1 << 30),
+    ];
+    each(rows, |(resource, too_little, enough)| {
+        for spare in too_little.iter().step_by(step) {
+            set_up(
+                route,
+                &format!("shm=empty 1:scarce={resource} spare={spare}"),
+            );
+        }
+        assert_eq!(
+            set_up(
+                route,
+                &format!("shm=empty scarce={resource} spare={enough}")
+            ),
+            2
+        );
+    });
+}
+
+#[test]
+fn scarcity_gives_a_set_up_error_at_worst() {
+    each(Route::HOST_ZERO_COPY, |&route| scarcity(route, 1));
+}
+
+#[test]
+fn dev_shm_is_not_needed() {
+    each(["shm=full", "shm=absent"], |shm| {
+        each(Route::HOST, |route| {
+            route.assert_carried_large(&route.force(ucp("tags").arg(shm)).run())
+        });
+    });
+}
+
+fn killed_during_set_up(route: Route, microseconds: impl Iterator<Item = u64>) {
+    each(microseconds, |delay| {
+        set_up(route, &format!("shm=empty 1:kill_after={delay}"));
+    });
+}
+
+#[test]
+fn sigkill_during_set_up_leaves_nothing_behind() {
+    each(Route::HOST_ZERO_COPY, |&route| {
+        killed_during_set_up(route, (1..=40).map(|step| 3 * step * step))
+    });
+}
+
+#[test]
+#[ignore = "needs the VM"]
+fn vm_faults() {
+    cases::build();
+    Library::build_all();
+    vm::run(|| {
+        let route = Route::XPMEM;
+        let suites: [&dyn Fn(); 8] = [
+            &|| guards(route, BAD_KEYS),
+            &|| guards(route, &["unreadable side=local", "unreadable side=remote"]),
+            &|| own_faults_reach_their_handler(route),
+            &|| {
+                guards(route, DEAD_OWNERS);
+                guards(Route::Xpmem(Library::HpeRanges), &DEAD_OWNERS[1..2]);
+            },
+            &|| each([DEATHS[0], DEATHS[4]], |case| survives(route, ucp(case))),
+            &|| stops_in_a_chunk(route, Ucx::NEWEST, SCHEMES),
+            &|| scarcity(route, 4),
+            &|| killed_during_set_up(route, (1..=6).map(|step| 4000 * step * step)),
+        ];
+        each(0..suites.len(), |&index| suites[index]());
+        let [pinned, unpinned] = vm::page_counts();
+        assert!(
+            pinned > 0 && pinned == unpinned,
+            "{pinned} pages pinned, {unpinned} unpinned"
+        );
+    });
+}

@@ -1,0 +1,113 @@
+//! When XPMEM is used, within which bounds, and beside whom.
+
+mod support;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use support::cases::{self, run_quietly, ucp};
+use support::{Library, Route, each, setting, vm};
+
+const MIB: u64 = 1 << 20;
+
+fn only_reused_pages_get_a_window() {
+    let send = |buffers| {
+        let job = ucp(&format!("one_way size={MIB} count=40 buffers={buffers}"));
+        run_quietly(Library::Open.offer(job))
+    };
+    let reused = send("reused");
+    assert!(
+        reused.bytes().xpmem >= 30 * MIB && reused.bytes().cma > 0,
+        "{reused}"
+    );
+    each(["new", "remapped"], |buffers| {
+        let [before, _] = vm::page_counts();
+        let outcome = send(buffers);
+        assert_eq!(
+            (outcome.bytes().xpmem, outcome.bytes().cma),
+            (0, 40 * MIB),
+            "{outcome}"
+        );
+        // The self-test pins a few pages.
+        assert!((vm::page_counts()[0] - before) * 4096 < MIB, "{outcome}");
+    });
+}
+
+fn pinning_is_bounded(library: Library) {
+    let route = Route::Xpmem(library);
+    let case =
+        format!("scattered size={MIB} stride={MIB} places=40 count=80 UCX_XPSHM_MAX_PINNED=8m");
+    let outcome = run_quietly(route.force(ucp(&case)));
+    route.assert_carried_large(&outcome);
+    // The bound is for each of three workers, and senders that help pin the one receive buffer.
+    assert!(
+        (MIB..=(8 + 2) * MIB).contains(&outcome.figure("pinned")),
+        "{outcome}"
+    );
+}
+
+fn mappings_are_bounded(library: Library) {
+    // `XPSHM_SCATTERED=100000` is the size at which other transports ran out of mappings.
+    let count = setting("XPSHM_SCATTERED", 1500);
+    let route = Route::Xpmem(library);
+    let job = ucp("scattered ranks=4 size=16384 stride=0x10000000 places=300 look_every=50 UCX_RNDV_THRESH=8k")
+        .args([format!("count={count}"), "UCX_XPSHM_MAX_WINDOWS=16".into()])
+        .deadline(std::time::Duration::from_secs(3000));
+    let outcome = run_quietly(route.force(job));
+    route.assert_carried(&outcome, count * 16384);
+    assert!((1..=16).contains(&outcome.figure("windows")), "{outcome}");
+}
+
+fn a_neighbour_is_not_disturbed(library: Library) {
+    let route = Route::Xpmem(library);
+    let theirs = format!("library={}", Library::Open.path().unwrap().display());
+    each(["neighbour=around", "neighbour=within"], |when| {
+        route.assert_carried_large(&run_quietly(
+            route.force(ucp("neighbour").args([&theirs, *when])),
+        ));
+    });
+}
+
+fn an_unusable_device_is_passed_over_in_silence() {
+    // Ranks have no capabilities, so this keeps root out too.
+    fs::set_permissions("/dev/xpmem", Permissions::from_mode(0o000)).unwrap();
+    Route::Cma.assert_carried_large(&run_quietly(Library::Open.offer(ucp("tags"))));
+    let forced = ucp("tags UCX_XPSHM_VARIANT=device").try_run();
+    assert!(
+        forced.code == 1 && forced.output().contains("/dev/xpmem"),
+        "{forced}"
+    );
+    fs::remove_file("/dev/xpmem").unwrap();
+    Route::Cma.assert_carried_large(&run_quietly(Library::Open.offer(ucp("tags"))));
+}
+
+fn a_peer_without_xpmem_is_served() {
+    let outcome = run_quietly(Library::Open.offer(ucp("tags 1:UCX_XPSHM_VARIANT=none")));
+    assert!(outcome.bytes().cma >= outcome.figure("large"), "{outcome}");
+}
+
+#[test]
+#[ignore = "needs the VM"]
+fn vm_xpmem_windows_and_neighbours() {
+    cases::build();
+    Library::build_all();
+    vm::run(|| {
+        let checks: [&dyn Fn(); 6] = [
+            &only_reused_pages_get_a_window,
+            &|| {
+                each([Library::Open, Library::HpeRanges], |&library| {
+                    pinning_is_bounded(library)
+                })
+            },
+            &|| mappings_are_bounded(Library::Open),
+            &|| {
+                each([Library::Open, Library::Absent], |&library| {
+                    a_neighbour_is_not_disturbed(library)
+                })
+            },
+            &a_peer_without_xpmem_is_served,
+            &an_unusable_device_is_passed_over_in_silence,
+        ];
+        each(0..checks.len(), |&index| checks[index]());
+    });
+}
