@@ -3,6 +3,7 @@
 mod cases;
 mod lineup;
 mod measure;
+mod noise;
 mod plot;
 mod progress;
 mod results;
@@ -25,6 +26,7 @@ use crate::ranks::{self, Unavailable, cpus, job};
 use cases::{CASES, Case, Setup};
 use lineup::Tuning;
 use measure::Effort;
+use noise::Noise;
 use progress::Progress;
 use results::{CaseResult, Cost, Point, Results, Row, Scale, Status};
 use table::Style;
@@ -203,7 +205,9 @@ fn run(args: &Args, tools: &Tools, style: Option<Style>) -> Result<Results> {
             title: case.title,
             ..CaseResult::default()
         };
+        let noise = Noise::listen();
         let outcome = run_case(case, args, tools, &mut progress, &mut result);
+        result.other_work_cpus = noise.and_then(|noise| noise.cpus()).ok();
         progress.erase();
         job::check_interrupts()?;
         if let Err(error) = outcome {

@@ -39,6 +39,8 @@ pub struct CaseResult {
     pub against: Vec<String>,
     pub rows: Vec<Row>,
     pub carried: Option<Carried>,
+    /// How many CPUs other processes kept busy meanwhile.
+    pub other_work_cpus: Option<f64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub scale: Vec<Scale>,
 }

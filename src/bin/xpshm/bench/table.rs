@@ -3,6 +3,8 @@
 use super::results::{CaseResult, Results, Row, SUBJECT, Scale, Status};
 use crate::ranks::grid::Grid;
 
+const TOLERABLE_OTHER_WORK_CPUS: f64 = 0.15;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
     Plain,
@@ -32,7 +34,13 @@ pub fn case(case: &CaseResult, style: Style) -> String {
         (Status::Skipped, _) => format!("skipped: {reason}"),
         _ => format!("FAILED: {reason}"),
     };
-    text + indent + &verdict + "\n"
+    text += &format!("{indent}{verdict}\n");
+    match case.other_work_cpus {
+        Some(cpus) if cpus > TOLERABLE_OTHER_WORK_CPUS && !case.rows.is_empty() => {
+            text + &format!("{indent}NOISY: other work kept {cpus:.1} CPUs busy meanwhile\n")
+        }
+        _ => text,
+    }
 }
 
 /// What the figures were measured on, and how.

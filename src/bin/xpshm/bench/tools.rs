@@ -1,7 +1,6 @@
 //! Finds the MPI and the UCX that are to be measured.
 
 use std::cell::OnceCell;
-use std::env;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,6 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
+use crate::programs::{self, on_path, prefix_of};
 use crate::ranks::job::private_directory;
 use crate::ranks::{Unavailable, ucp};
 
@@ -42,7 +42,7 @@ impl Tools {
     pub fn new(mpi: Option<&Path>, ucx: Option<&Path>) -> Result<Self> {
         let mpirun = match mpi {
             Some(named) => Some(named_mpirun(named)?),
-            None => on_path("mpirun".as_ref()).or_else(|| on_path("mpiexec".as_ref())),
+            None => programs::mpirun(),
         };
         let mpi_prefix = mpirun.as_deref().and_then(prefix_of);
         let bundled = mpi_prefix.filter(|prefix| ucp::library_in(prefix).is_some());
@@ -75,23 +75,11 @@ impl Tools {
     pub fn perftest(&self) -> Result<PathBuf> {
         let found = match &self.ucx_prefix {
             Some(prefix) => Some(prefix.join("bin/ucx_perftest")).filter(|path| path.is_file()),
-            None => on_path("ucx_perftest".as_ref()),
+            None => on_path("ucx_perftest"),
         };
         let why = "no ucx_perftest; install UCX's tools, or name a UCX that has them with --ucx";
         found.ok_or_else(|| Unavailable(why.into()).into())
     }
-}
-
-fn on_path(name: &Path) -> Option<PathBuf> {
-    let mut candidates = env::split_paths(&env::var_os("PATH")?)
-        .map(|directory| directory.join(name))
-        .collect::<Vec<_>>()
-        .into_iter();
-    candidates.find(|path| path.is_file())
-}
-
-fn prefix_of(program: &Path) -> Option<&Path> {
-    program.parent()?.parent()
 }
 
 fn named_mpirun(named: &Path) -> Result<PathBuf> {
