@@ -109,7 +109,7 @@ fn over_two_nodes_only_the_pairs_on_a_node_use_us() {
             // Open MPI 5 would crowd all four onto the first node.
             .env(
                 "PRTE_MCA_rmaps_default_mapping_policy",
-                "ppr:2:node:oversubscribe",
+                "slot",
             );
         let outcome = job.arg(ring).run();
         // Two of the ring's four links cross the cable, where there is nothing but TCP.
