@@ -26,6 +26,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a command with the plugin
+    ///
+    /// Works as `xpshm run -- mpirun app` and as `mpirun xpshm run -- app`. It preloads the plugin,
+    /// makes Open MPI use UCX, and adds xpshm to UCX_TLS and UCX_ALLOC_PRIO. Your own settings are
+    /// kept. Arguments, signals and the exit status are the command's own.
+    ///
+    /// Set UCX_XPSHM_REPORT to a folder to learn which path carried the bytes. `xpshm run --
+    /// ucx_info -cf` describes every UCX_XPSHM_ setting.
     Run(run::Args),
     /// Say what works on this node, and how to mend what does not
     Doctor(doctor::Args),
