@@ -107,10 +107,7 @@ fn over_two_nodes_only_the_pairs_on_a_node_use_us() {
         let job = on_two_nodes(mpi, "node-a:2,node-b:2", 4)
             .env("UCX_TLS", transports)
             // Open MPI 5 would crowd all four onto the first node.
-            .env(
-                "PRTE_MCA_rmaps_default_mapping_policy",
-                "slot",
-            );
+            .env("PRTE_MCA_rmaps_default_mapping_policy", "slot");
         let outcome = job.arg(ring).run();
         // Two of the ring's four links cross the cable, where there is nothing but TCP.
         let link = outcome.figure("large") / 4;
