@@ -3,13 +3,13 @@
 use super::results::{CaseResult, Results, Row, Status};
 
 const COLUMNS: usize = 3;
-const PANEL: (f64, f64) = (400.0, 270.0);
+const PANEL: (f64, f64) = (400.0, 286.0);
 const HEADER: f64 = 56.0;
 /// The plotting area, within a panel.
 const LEFT: f64 = 52.0;
 const RIGHT: f64 = PANEL.0 - 16.0;
 const TOP: f64 = 48.0;
-const BOTTOM: f64 = PANEL.1 - 74.0;
+const BOTTOM: f64 = PANEL.1 - 90.0;
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 const COLOURS: [&str; 6] = [
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9",
