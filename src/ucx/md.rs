@@ -84,6 +84,25 @@ fn function(op: MdOp) -> Function {
 }
 
 impl Md {
+    /// UCP hands out keys to memory for which it has asked neither right to read nor right to write:
+    /// in a context without the RMA feature, and under its old protocols. That means "any".
+    fn rights(&self, flags: c_uint) -> u32 {
+        let right = |flag, right| {
+            if u64::from(flags) & flag == 0 {
+                0
+            } else {
+                right
+            }
+        };
+        let transfers = right(md_mem::ACCESS_REMOTE_GET, rights::GET)
+            | right(md_mem::ACCESS_REMOTE_PUT, rights::PUT);
+        if transfers == 0 || self.plugin.release.cache_ignores_rights {
+            rights::ALL
+        } else {
+            transfers | right(md_mem::ACCESS_REMOTE_ATOMIC, rights::ATOMIC)
+        }
+    }
+
     fn require(&self, flag: u64) -> Result<(), Status> {
         if self.flags & flag == 0 {
             Err(Status::UNSUPPORTED)
@@ -91,17 +110,6 @@ impl Md {
             Ok(())
         }
     }
-}
-
-fn rights_of(flags: u64) -> u32 {
-    [
-        (md_mem::ACCESS_REMOTE_GET, rights::GET),
-        (md_mem::ACCESS_REMOTE_PUT, rights::PUT),
-        (md_mem::ACCESS_REMOTE_ATOMIC, rights::ATOMIC),
-    ]
-    .into_iter()
-    .filter(|(flag, _)| flags & flag != 0)
-    .fold(0, |rights, (_, right)| rights | right)
 }
 
 extern "C" fn close(md: Box<Md>) {
@@ -159,13 +167,9 @@ unsafe extern "C" fn mem_alloc_13(
         } else {
             0
         })?;
-        // UCP asks for the rights of its context's features, and before 1.14 for none.
-        let rights = Some(rights_of(flags.into()))
-            .filter(|&rights| rights != 0)
-            .unwrap_or(rights::ALL);
         // This status makes UCX try its next way to allocate.
-        let registration =
-            Registration::allocate(md.process, *len, rights).map_err(|_| Status::NO_MEMORY)?;
+        let registration = Registration::allocate(md.process, *len, md.rights(flags))
+            .map_err(|_| Status::NO_MEMORY)?;
         let memory = registration.allocated().ok_or(Status::NO_MEMORY)?;
         *len = memory.len();
         // SAFETY: UCX passes two places for the answer.
@@ -211,7 +215,7 @@ unsafe extern "C" fn mem_reg_13(
         // deregistered. UCX passes a place for the answer.
         unsafe {
             let registration =
-                Registration::new(md.process, Span::new(address, len), rights_of(flags.into()))?;
+                Registration::new(md.process, Span::new(address, len), md.rights(flags))?;
             *handle = Box::into_raw(Box::new(registration));
         }
         Ok(())

@@ -89,6 +89,8 @@ pub struct Release {
     /// Whether `rkey_unpack` takes parameters after the buffer.
     pub rkey_unpack_has_params: bool,
     pub has_invalidate_rma: bool,
+    /// Whether UCP reuses a cached registration for an operation that its rights do not cover.
+    pub cache_ignores_rights: bool,
     pub md_attr: MdAttrLayout,
     pub md_ops: &'static [MdOp],
     pub internal_ops: &'static [InternalOp],
@@ -123,6 +125,7 @@ mod table {
         parser_has_doc: false,
         rkey_unpack_has_params: false,
         has_invalidate_rma: false,
+        cache_ignores_rights: false,
         md_attr: MdAttrLayout {
             max_alloc: 0, max_reg: 8, flags: 16, reg_mem_types: 24, reg_nonblock_mem_types: None,
             cache_mem_types: None, alloc_mem_types: 40, access_mem_types: 48, reg_cost: 56,
@@ -141,6 +144,7 @@ mod table {
     pub const V14: Release = Release {
         minor: 14,
         marker: c"uct_md_query_v2",
+        cache_ignores_rights: true,
         md_attr: MdAttrLayout {
             max_alloc: 8, max_reg: 16, flags: 24, reg_mem_types: 32, reg_nonblock_mem_types: None,
             cache_mem_types: Some(40), alloc_mem_types: 56, access_mem_types: 64, reg_cost: 80,
@@ -195,6 +199,7 @@ mod table {
         minor: 17,
         marker: c"uct_md_base_md_query",
         parser_has_doc: true,
+        cache_ignores_rights: false,
         perf: PerfLayout { flags: Some(field(11, 88)), ..V16.perf },
         ..V16
     };
