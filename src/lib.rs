@@ -1,7 +1,7 @@
 //! A UCX transport for the processes of one node: zero-copy over any XPMEM, and fast without one.
 //!
 //! Built as `libuct_xpshm.so`, this is the plugin. A Rust program that uses UCX or MPI can depend on
-//! the crate instead, and call [`register`].
+//! the crate instead, and call [`register`]. `docs/install.md` says what else an MPI program needs.
 
 pub mod diagnose;
 pub mod launch;

@@ -7,8 +7,8 @@ use super::guard::{self, CopyRoutine, Routines, VECTOR_MIN};
 use super::span::Span;
 use crate::error::{Error, Result};
 
-/// From here on, a copy has outgrown the first-level cache.
-const LONG_MIN: usize = 32 << 10;
+/// From here on, writing whole cache lines without fetching them first is worth a slower start.
+const LONG_MIN: usize = 1024;
 
 struct Engine {
     routines: Routines,
@@ -50,6 +50,12 @@ pub fn copy_part(target: Span, source: Span, total: usize) -> Result<()> {
         ENGINE.routines.vector
     };
     run(routine, target, source)
+}
+
+/// Gets sole ownership of the cache lines of mapped memory, whose contents are lost.
+pub fn take_over(lines: Span) {
+    // SAFETY: the span may be written, and is mapped.
+    unsafe { guard::overwrite(lines.as_ptr(), lines.len()) };
 }
 
 #[inline(always)]

@@ -57,7 +57,7 @@ impl<'a> Span<'a> {
     /// If the part is not within the span.
     #[inline]
     pub fn part(self, offset: usize, len: usize) -> Self {
-        assert!(offset <= self.len && len <= self.len - offset);
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
         Self {
             start: self.start.wrapping_add(offset),
             len,

@@ -16,11 +16,24 @@ pub const APART: usize = 2 * CACHE_LINE;
 
 #[cfg(not(loom))]
 mod shared {
-    use std::sync::Arc;
-
     use crate::os::mapping::Mapping;
 
-    pub type Area = Arc<Mapping>;
+    pub struct Area(Mapping);
+
+    impl From<Mapping> for Area {
+        fn from(mapping: Mapping) -> Self {
+            Self(mapping)
+        }
+    }
+
+    impl std::ops::Deref for Area {
+        type Target = Mapping;
+
+        #[inline(always)]
+        fn deref(&self) -> &Mapping {
+            &self.0
+        }
+    }
 }
 
 #[cfg(loom)]

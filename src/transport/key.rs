@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use xpmem_shim::{Attachment, Permit};
 
+use super::direct::Direct;
 use super::header::{Notice, SLOTS};
 use super::peer::Peer;
 use super::process::Process;
@@ -25,6 +26,7 @@ pub enum Mappable {
 
 #[derive(Clone)]
 pub struct RemoteKey {
+    direct: Option<Direct>,
     pub wire: Key,
     pub peer: Arc<Peer>,
     pub mappable: Mappable,
@@ -41,7 +43,11 @@ impl RemoteKey {
         if wire.slot >= SLOTS {
             return Err(Error::Malformed("key"));
         }
-        Self::open_lent(process, wire)
+        let mut key = Self::open_lent(process, wire)?;
+        if let Mappable::Arena(mapping) = &key.mappable {
+            key.direct = Some(Direct::new(&wire, mapping, &key.peer));
+        }
+        Ok(key)
     }
 
     /// As [`Self::open`], for a buffer that its owner keeps alive without a registration.
@@ -67,6 +73,7 @@ impl RemoteKey {
             ));
         }
         Ok(Self {
+            direct: None,
             wire,
             peer,
             mappable,
@@ -115,6 +122,12 @@ impl RemoteKey {
         let header = &self.peer.header;
         revocable
             .then(|| header.announce_write(self.wire.slot, self.peer.our_witness, process.id.token))
+    }
+
+    /// A range in our own address space, if it is in the peer's arena and the key allows its use.
+    #[inline(always)]
+    pub fn direct(&self, address: u64, len: usize, right: u32) -> Option<Span<'_>> {
+        self.direct.as_ref()?.reach(address, len, right)
     }
 
     /// A covered range in our own address space, if it is in the peer's arena.

@@ -12,6 +12,7 @@ pub mod registry;
 pub mod wire;
 
 mod area;
+mod direct;
 mod header;
 mod report;
 mod reuse;

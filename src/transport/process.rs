@@ -165,6 +165,12 @@ pub struct Block {
 }
 
 impl Block {
+    /// Leaves the first `len` bytes in place when the block is dropped.
+    pub fn spare(&mut self, len: usize) {
+        let len = len.next_multiple_of(host::page_size()).min(self.len);
+        (self.offset, self.len) = (self.offset + len as u64, self.len - len);
+    }
+
     pub fn address(&self, kind: u32) -> Address {
         Address {
             process: self.process.id,

@@ -89,8 +89,8 @@ pub unsafe extern "C" fn is_reachable_13<D: Domain>(
     device: *const u8,
     packed: *const u8,
 ) -> c_int {
-    // SAFETY: UCX passes a peer's addresses.
     shield(0, || {
+        // SAFETY: UCX passes a peer's addresses.
         unsafe { reach(iface, Packed(device, None), Packed(packed, None)) }
             .is_ok()
             .into()

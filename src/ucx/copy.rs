@@ -6,7 +6,7 @@ use std::ffi::CStr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::cost::Cost;
+use super::cost::{self, Cost};
 use super::domain::Domain;
 use super::ep::Ep;
 use super::iface::Iface;
@@ -90,12 +90,8 @@ impl Domain for CopyDomain {
         }
     }
 
-    fn cost(_: &Process, _: Option<u32>) -> Cost {
-        Cost {
-            overhead: 1000e-9,
-            latency: 60e-9,
-            bandwidth: 24e9,
-        }
+    fn cost(process: &Process, operation: Option<u32>) -> Cost {
+        cost::of_zcopy(process.xpmem.is_ok(), operation)
     }
 
     fn add_operations(ops: &mut IfaceOps) {
@@ -119,6 +115,15 @@ impl Domain for CopyDomain {
     #[inline(always)]
     fn poll(iface: &Iface<Self>) -> usize {
         iface.state.helper.poll(&iface.state.access)
+    }
+
+    fn glances(&self) -> u32 {
+        u32::MAX
+    }
+
+    #[inline(always)]
+    fn looks_idle(&self) -> bool {
+        !self.helper.was_rung()
     }
 
     fn tick(&self) {

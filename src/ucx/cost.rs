@@ -6,7 +6,7 @@ use super::boundary::{Fields, status};
 use super::domain::Domain;
 use super::iface::Iface;
 use super::release::PerfField;
-use super::sys::flags::perf_attr_field as field;
+use super::sys::flags::{ep_op, perf_attr_field as field};
 use super::sys::{PerfAttr, Status};
 
 /// In seconds, and bytes a second.
@@ -15,6 +15,41 @@ pub struct Cost {
     pub overhead: f64,
     pub latency: f64,
     pub bandwidth: f64,
+}
+
+/// The cost of an operation, which UCP's new protocols go by. Without one, the interface's own
+/// figures, by which UCP picks transports and its old protocols switch to rendezvous.
+pub fn of_queue(operation: Option<u32>) -> Cost {
+    let (overhead, latency) = match operation {
+        Some(ep_op::AM_BCOPY | ep_op::AM_ZCOPY) => (10e-9, 60e-9),
+        Some(_) => (5e-9, 60e-9),
+        // Given any latency, the old protocols use rendezvous for all that outgrows one message. So
+        // it is counted as the overhead of both ends, which ranks us between `self` and `posix`.
+        None => (30e-9, 0.0),
+    };
+    Cost {
+        overhead,
+        latency,
+        bandwidth: 20e9,
+    }
+}
+
+/// As [`of_queue`]. UCP takes eager copies to run at 5 to 7 GB/s, where the queue does 15 to 40, so
+/// the true start-up cost of a microsecond would bring in rendezvous far too early. These figures
+/// put the switch where the two were measured to meet: about 30 KiB for mapped memory, and 170 KiB
+/// for `process_vm_*`. The old protocols get only to 80 KiB, as more would rank us below knem.
+pub fn of_zcopy(has_xpmem: bool, operation: Option<u32>) -> Cost {
+    let (overhead, latency, bandwidth) = match (has_xpmem, operation) {
+        (true, Some(_)) => (4e-6, 60e-9, 40e9),
+        (true, None) => (1e-6, 60e-9, 40e9),
+        (false, Some(_)) => (20e-6, 60e-9, 24e9),
+        (false, None) => (1e-6, 5.5e-6, 24e9),
+    };
+    Cost {
+        overhead,
+        latency,
+        bandwidth,
+    }
 }
 
 pub unsafe extern "C" fn estimate_perf<D: Domain>(iface: &Iface<D>, attr: *mut PerfAttr) -> Status {

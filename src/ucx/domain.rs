@@ -41,6 +41,12 @@ pub trait Domain: Sized + 'static {
     fn block(&self) -> &Block;
     /// Returns how much was done.
     fn poll(iface: &Iface<Self>) -> usize;
+    /// After a poll that found nothing: how many more may be left to [`Self::looks_idle`].
+    fn glances(&self) -> u32;
+    /// A quick look at the words where work is most likely to show.
+    fn looks_idle(&self) -> bool;
+    /// Called every thousand polls or so.
+    fn beat(&self) {}
     /// Housekeeping, some ten times a second while the interface is polled.
     fn tick(&self);
     /// Returns whether the caller may sleep until the next message.

@@ -28,7 +28,7 @@ use super::{address, cost};
 use crate::transport::Alarm;
 use crate::transport::process::Process;
 
-const POLLS_PER_CLOCK_READING: u32 = 4096;
+const POLLS_PER_BEAT: u32 = 1024;
 const TICK: Duration = Duration::from_millis(100);
 /// The most turns that each waiting endpoint gets in one call.
 const MAX_TURNS: usize = 256;
@@ -37,6 +37,8 @@ const MAX_TURNS: usize = 256;
 pub struct Iface<D: Domain> {
     base: UnsafeCell<MaybeUninit<BaseIface>>,
     pub state: D,
+    /// How many more calls of `progress` may go by [`Domain::looks_idle`] alone.
+    glances: Cell<u32>,
     polls: Cell<u32>,
     has_waiting: Cell<bool>,
     /// Endpoints with requests to run, operations to complete or a failure to report.
@@ -68,6 +70,14 @@ impl<D: Domain> Iface<D> {
     pub fn enlist(&self, ep: Rc<Ep<D>>) {
         self.waiting.borrow_mut().push_back(ep);
         self.has_waiting.set(true);
+        self.end_glances();
+    }
+
+    /// The next `progress` has work that a glance would not see.
+    #[inline(always)]
+    pub fn end_glances(&self) {
+        self.polls
+            .set(self.polls.get().saturating_sub(self.glances.replace(0)));
     }
 
     /// Round robin, so that no endpoint's requests crowd out another's.
@@ -128,6 +138,7 @@ pub unsafe extern "C" fn open<D: Domain>(
         let iface = Box::new(Iface {
             base: UnsafeCell::new(MaybeUninit::zeroed()),
             state: D::open(process, params).inspect_err(|error| plugin.report(error))?,
+            glances: Cell::new(0),
             polls: Cell::new(0),
             has_waiting: Cell::new(false),
             waiting: RefCell::new(VecDeque::with_capacity(16)),
@@ -288,16 +299,37 @@ unsafe extern "C" fn query_v2_22<D: Domain>(iface: &Iface<D>, attr: *mut IfaceAt
     })
 }
 
+/// Most calls find nothing, and only look at a word or two.
 extern "C" fn progress<D: Domain>(iface: &Iface<D>) -> c_uint {
+    let glances = iface.glances.get();
+    if glances > 0 && shield(false, || iface.state.looks_idle()) {
+        iface.glances.set(glances - 1);
+        return 0;
+    }
+    poll_thoroughly(iface)
+}
+
+#[inline(never)]
+extern "C" fn poll_thoroughly<D: Domain>(iface: &Iface<D>) -> c_uint {
     shield(0, || {
         let mut count = D::poll(iface);
         if iface.has_waiting.get() {
             count += iface.attend_to_endpoints();
         }
-        iface.polls.set(iface.polls.get().wrapping_add(1));
-        if iface.polls.get().is_multiple_of(POLLS_PER_CLOCK_READING) {
+        let mut polls = iface.polls.get() + 1;
+        let glances = if count > 0 || iface.has_waiting.get() {
+            0
+        } else {
+            iface.state.glances().min(POLLS_PER_BEAT / 4)
+        };
+        // Glances are counted when they are granted, and taken off again if they were not used.
+        polls = (polls + glances).saturating_sub(iface.glances.replace(glances));
+        if polls >= POLLS_PER_BEAT {
+            polls = 0;
+            iface.state.beat();
             iface.tick_if_due();
         }
+        iface.polls.set(polls);
         count as c_uint
     })
 }
@@ -343,6 +375,9 @@ extern "C" fn event_fd_get<D: Domain>(
 extern "C" fn event_arm<D: Domain>(iface: &Iface<D>, events: c_uint) -> Status {
     status(|| {
         iface.alarm()?.reset();
+        // A program that sleeps may never poll often enough for this.
+        iface.tick_if_due();
+        iface.end_glances();
         let sends_allow = || iface.waiting.borrow().iter().all(|ep| ep.lets_us_sleep());
         let may_sleep = (events & flags::UCT_EVENT_SEND_COMP == 0 || sends_allow())
             && (events & flags::UCT_EVENT_RECV == 0 || iface.state.arm());

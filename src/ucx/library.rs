@@ -135,8 +135,8 @@ impl Library {
     /// The registered component with a name, which is given with its terminator.
     pub fn component(self, release: &Release, name: &[u8]) -> Option<*const u8> {
         let head = self.symbol(c"uct_components_list")?.cast::<ListLink>();
-        // SAFETY: a circular list whose members are never freed.
         let next = |link: &*mut ListLink| {
+            // SAFETY: a circular list whose members are never freed.
             Some(unsafe { (**link).next }).filter(|&next| next != head && !next.is_null())
         };
         std::iter::successors(next(&head), next)

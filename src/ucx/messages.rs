@@ -12,10 +12,10 @@ use super::sys::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
 use super::sys::{Function, IfaceOps, Iov, PackCallback, Status};
 use crate::os::copy::copy;
 use crate::os::span::Span;
-use crate::transport::queue::{MAX_MESSAGE, Message};
+use crate::transport::queue::{Draft, MAX_INLINE, MAX_MESSAGE, Message};
 
 /// In a label, beside the handler's id: the handler may want to keep the message.
-const BUFFERED: u16 = 1 << 8;
+const BUFFERED: u8 = 1 << 7;
 
 pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_am_short = am_short as Function;
@@ -55,23 +55,48 @@ unsafe extern "C" fn am_short(
     payload: *const u8,
     len: c_uint,
 ) -> Status {
-    status(|| {
-        let len = len as usize;
-        check(id, 8 + len)?;
-        ep.send(id.into(), 8 + len, |buffer| {
-            // SAFETY: the buffer is ours and starts with these 8 bytes. UCX lends us the payload.
-            let payload = unsafe {
+    // SAFETY: UCX lends us the payload for the call.
+    let payload = unsafe { Span::new(payload, len as usize) };
+    status(move || {
+        // The same code twice: here the compiler drops all that a small message does not need.
+        if 8 + payload.len() <= MAX_INLINE && ep.has_slot_at_hand() {
+            send_short(ep, id, header, payload)
+        } else {
+            send_any_short(ep, id, header, payload)
+        }
+    })
+}
+
+#[inline(never)]
+fn send_any_short(ep: &Ep<QueueDomain>, id: u8, header: u64, payload: Span) -> Result<(), Status> {
+    send_short(ep, id, header, payload)
+}
+
+#[inline(always)]
+fn send_short(ep: &Ep<QueueDomain>, id: u8, header: u64, payload: Span) -> Result<(), Status> {
+    let capacity = 8 + payload.len();
+    check(id, capacity)?;
+    let draft = Draft {
+        label: id,
+        capacity,
+        origin: payload.address().wrapping_sub(8),
+    };
+    ep.send(
+        draft,
+        #[inline(always)]
+        move |buffer| {
+            // SAFETY: the buffer is ours, and starts with these 8 bytes.
+            unsafe {
                 buffer
                     .part(0, 8)
                     .as_ptr()
                     .cast::<u64>()
-                    .write_unaligned(header);
-                Span::new(payload, len)
+                    .write_unaligned(header)
             };
-            copy(buffer.part(8, len), payload).map(|()| 8 + len)
-        })
-        .map(drop)
-    })
+            copy(buffer.part(8, payload.len()), payload).map(|()| capacity)
+        },
+    )
+    .map(drop)
 }
 
 unsafe extern "C" fn am_short_iov(
@@ -83,11 +108,25 @@ unsafe extern "C" fn am_short_iov(
     status(|| {
         // SAFETY: UCX lends us the buffers for the call.
         let mut parts = unsafe { spans(iov, count) };
-        let total = parts
-            .clone()
-            .fold(0usize, |total, part| total.saturating_add(part.len()));
-        check(id, total)?;
-        ep.send(id.into(), total, |buffer| {
+        let (mut draft, mut longest) = (
+            Draft {
+                label: id,
+                capacity: 0,
+                origin: 0,
+            },
+            0,
+        );
+        for part in parts.clone() {
+            if part.len() > longest {
+                (longest, draft.origin) = (
+                    part.len(),
+                    part.address().wrapping_sub(draft.capacity as u64),
+                );
+            }
+            draft.capacity = draft.capacity.saturating_add(part.len());
+        }
+        check(id, draft.capacity)?;
+        ep.send(draft, |buffer| {
             parts.try_fold(0, |at, part| {
                 copy(buffer.part(at, part.len()), part).map(|()| at + part.len())
             })
@@ -106,9 +145,14 @@ unsafe extern "C" fn am_bcopy(
     length(|| {
         check(id, 0)?;
         // SAFETY: the callback writes at most `max_bcopy` bytes, which is the buffer's length.
-        let sent = ep.send(u16::from(id) | BUFFERED, MAX_MESSAGE, |buffer| {
-            Ok(unsafe { pack(buffer.as_ptr().cast(), argument) })
-        });
+        let sent = ep.send(
+            Draft {
+                label: id | BUFFERED,
+                capacity: MAX_MESSAGE,
+                origin: 0,
+            },
+            |buffer| Ok(unsafe { pack(buffer.as_ptr().cast(), argument) }),
+        );
         // This is how UCP's keep-alive asks.
         if flags & UCT_SEND_FLAG_PEER_CHECK != 0 {
             QueueDomain::check(ep).unwrap_or_else(|error| ep.fail(error));

@@ -9,7 +9,7 @@ use super::ep::Ep;
 use super::queue::QueueDomain;
 use super::sys::flags::atomic_op;
 use super::sys::{Completion, Function, IfaceOps, PackCallback, Status, UnpackCallback};
-use crate::os::span::Span;
+use crate::os::{self, span::Span};
 use crate::transport::access::{Direction, Operation, Transfer};
 use crate::transport::counters::Counter;
 use crate::transport::wire::rights;
@@ -31,8 +31,37 @@ pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_atomic_cswap64 = compare_swap::<u64> as Function;
 }
 
+/// A range that needs no more checks, and cannot fault.
+#[inline(always)]
+fn direct(rkey: &Rkey, remote: u64, len: usize, right: u32) -> Option<Span<'_>> {
+    rkey.get().ok()?.direct(remote, len, right)
+}
+
+#[inline(always)]
+fn count_direct(ep: &QueueEp, len: usize) {
+    ep.iface().state.access.counters.add(Counter::Memfd, len);
+}
+
 #[inline(always)]
 fn copy(
+    ep: &QueueEp,
+    rkey: Rkey,
+    direction: Direction,
+    local: Span,
+    remote: u64,
+) -> Result<(), Status> {
+    let Some(mapped) = direct(&rkey, remote, local.len(), direction.right()) else {
+        return copy_indirectly(ep, rkey, direction, local, remote);
+    };
+    count_direct(ep, local.len());
+    Ok(match direction {
+        Direction::Get => os::copy::copy(local, mapped),
+        Direction::Put => os::copy::copy(mapped, local),
+    }?)
+}
+
+#[inline(never)]
+fn copy_indirectly(
     ep: &QueueEp,
     rkey: Rkey,
     direction: Direction,
@@ -72,15 +101,8 @@ unsafe extern "C" fn put_short(
     rkey: Rkey,
 ) -> Status {
     // SAFETY: UCX lends us the buffer for the call.
-    status(|| {
-        copy(
-            ep,
-            rkey,
-            Direction::Put,
-            unsafe { Span::new(buffer, len as usize) },
-            remote,
-        )
-    })
+    let local = unsafe { Span::new(buffer, len as usize) };
+    status(|| copy(ep, rkey, Direction::Put, local, remote))
 }
 
 unsafe extern "C" fn get_short(
@@ -91,15 +113,8 @@ unsafe extern "C" fn get_short(
     rkey: Rkey,
 ) -> Status {
     // SAFETY: UCX lends us the buffer for the call.
-    status(|| {
-        copy(
-            ep,
-            rkey,
-            Direction::Get,
-            unsafe { Span::new(buffer, len as usize) },
-            remote,
-        )
-    })
+    let local = unsafe { Span::new(buffer, len as usize) };
+    status(|| copy(ep, rkey, Direction::Get, local, remote))
 }
 
 unsafe extern "C" fn put_bcopy(
@@ -114,13 +129,9 @@ unsafe extern "C" fn put_bcopy(
         let pack_into =
             |buffer: Span| unsafe { pack(buffer.as_ptr().cast(), argument) }.min(MAX_BCOPY);
         // How much the callback writes is not known before it has.
-        let roomy = rkey
-            .get()
-            .ok()
-            .filter(|key| key.allows(remote, MAX_BCOPY, rights::PUT).is_ok());
-        if let Some(target) = roomy.and_then(|key| key.in_arena(remote, MAX_BCOPY)) {
+        if let Some(target) = direct(&rkey, remote, MAX_BCOPY, rights::PUT) {
             let len = pack_into(target);
-            ep.iface().state.access.counters.add(Counter::Memfd, len);
+            count_direct(ep, len);
             return Ok(len);
         }
         with_bounce(ep, |buffer| {
@@ -145,13 +156,9 @@ unsafe extern "C" fn get_bcopy(
         }
         // SAFETY: the callback reads these bytes, which cannot fault.
         let unpack_from = |buffer: Span| unsafe { unpack(argument, buffer.as_ptr().cast(), len) };
-        let allowed = rkey
-            .get()
-            .ok()
-            .filter(|key| key.allows(remote, len, rights::GET).is_ok());
-        if let Some(source) = allowed.and_then(|key| key.in_arena(remote, len)) {
+        if let Some(source) = direct(&rkey, remote, len, rights::GET) {
             unpack_from(source);
-            ep.iface().state.access.counters.add(Counter::Memfd, len);
+            count_direct(ep, len);
             return Ok(());
         }
         with_bounce(ep, |buffer| {
@@ -198,6 +205,25 @@ fn atomic<W: Word>(
     operation: Operation,
     operand: W,
 ) -> Result<W, Status> {
+    let Some(word) = direct(&rkey, remote, size_of::<W>(), rights::ATOMIC) else {
+        return atomic_indirectly(ep, rkey, remote, operation, operand);
+    };
+    count_direct(ep, size_of::<W>());
+    Ok(W::truncated(os::guard::atomic::apply(
+        word,
+        operation,
+        operand.into(),
+    )?))
+}
+
+#[inline(never)]
+fn atomic_indirectly<W: Word>(
+    ep: &QueueEp,
+    rkey: Rkey,
+    remote: u64,
+    operation: Operation,
+    operand: W,
+) -> Result<W, Status> {
     let old = ep.iface().state.access.atomic(
         rkey.get()?,
         remote,
@@ -227,10 +253,11 @@ unsafe extern "C" fn atomic_fetch<W: Word>(
     rkey: Rkey,
     _: *mut Completion,
 ) -> Status {
-    // SAFETY: UCX passes a place for the answer.
     status(|| {
-        atomic(ep, rkey, remote, operation(opcode)?, operand)
-            .map(|old| unsafe { result.write_unaligned(old) })
+        let old = atomic(ep, rkey, remote, operation(opcode)?, operand)?;
+        // SAFETY: UCX passes a place for the answer.
+        unsafe { result.write_unaligned(old) };
+        Ok(())
     })
 }
 
@@ -246,9 +273,10 @@ unsafe extern "C" fn compare_swap<W: Word>(
     let operation = Operation::CompareSwap {
         expected: expected.into(),
     };
-    // SAFETY: UCX passes a place for the answer.
     status(|| {
-        atomic(ep, rkey, remote, operation, operand)
-            .map(|old| unsafe { result.write_unaligned(old) })
+        let old = atomic(ep, rkey, remote, operation, operand)?;
+        // SAFETY: UCX passes a place for the answer.
+        unsafe { result.write_unaligned(old) };
+        Ok(())
     })
 }

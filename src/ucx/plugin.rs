@@ -29,7 +29,7 @@ macro_rules! imports {
                     let name = CString::new(stringify!($name)).expect("an identifier");
                     let address = libuct.symbol(&name).ok_or(concat!("a UCX without ", stringify!($name)))?;
                     // SAFETY: the symbol has this type in every supported release.
-                    unsafe { std::mem::transmute::<Pointer, $type>(address) }
+                    unsafe { std::mem::transmute_copy::<Pointer, $type>(&address) }
                 },)* })
             }
         }

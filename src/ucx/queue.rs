@@ -5,12 +5,12 @@ use std::ffi::CStr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::cost::Cost;
+use super::cost::{self, Cost};
 use super::descriptors::Descriptors;
 use super::domain::Domain;
 use super::ep::Ep;
 use super::iface::Iface;
-use super::sys::flags::{atomic_op, ep_op, iface, md};
+use super::sys::flags::{atomic_op, iface, md};
 use super::sys::{AtomicCaps, IfaceAttr, IfaceOps, IfaceParams, Status};
 use super::{messages, one_sided};
 use crate::error::{Error, Result};
@@ -20,11 +20,13 @@ use crate::transport::counters::Counter;
 use crate::transport::key::{Mappable, RemoteKey};
 use crate::transport::peer::Peer;
 use crate::transport::process::{Block, Process};
-use crate::transport::queue::{Full, Geometry, MAX_MESSAGE, Receiver, Sender};
+use crate::transport::queue::{Draft, Full, Geometry, MAX_MESSAGE, Receiver, Sender};
 use crate::transport::wire::Address;
 
 /// A sender that finds no room so many times in a row tells the receiver.
 const STARVED_AFTER: u32 = 4096;
+/// By then the receiver has read most of the message, and no longer competes for the bus.
+const IDLE_POLLS_TO_PREPARE: u8 = 12;
 
 pub struct QueueDomain {
     receiver: Receiver,
@@ -32,7 +34,11 @@ pub struct QueueDomain {
     pub descriptors: Descriptors,
     /// For callbacks that must not be given memory that can fault. Untouched until it is needed.
     pub bounce: Cell<Vec<u8>>,
-    leaseholders: RefCell<Vec<Rc<Ep<Self>>>>,
+    /// The endpoint whose ring is made ready for its next message, after some idle polls.
+    to_prepare: Cell<Option<Rc<Ep<Self>>>>,
+    idle_polls_to_prepare: Cell<u8>,
+    /// Endpoints that hold a lane, or whose last message may not have been handled.
+    reviewed: RefCell<Vec<Rc<Ep<Self>>>>,
     block: Block,
 }
 
@@ -63,28 +69,55 @@ impl Ep<QueueDomain> {
     #[inline(always)]
     pub fn send(
         &self,
-        label: u16,
-        capacity: usize,
+        draft: Draft,
         fill: impl FnOnce(Span) -> Result<usize>,
     ) -> std::result::Result<usize, Status> {
         self.is_next()?;
         let connection = self.connection().ok_or(Status::NO_RESOURCE)?;
-        let sent = match connection.sender.send(label, capacity, fill) {
+        let state = &self.iface().state;
+        let sent = match connection.sender.send(&state.receiver.pace, draft, fill) {
             Ok(sent) => sent?,
             Err(Full) => {
                 self.note_refusal(connection);
                 return Err(Status::NO_RESOURCE);
             }
         };
-        let state = &self.iface().state;
         state.access.counters.add(Counter::Queue, sent.len);
         if sent.must_wake {
             connection.peer.wake(self.address.offset);
         }
-        if sent.leased {
-            state.leaseholders.borrow_mut().push(self.shared());
+        if sent.needs_review {
+            state.reviewed.borrow_mut().push(self.shared());
+        }
+        if sent.worth_preparing {
+            state.to_prepare.set(Some(self.shared()));
+            state.idle_polls_to_prepare.set(IDLE_POLLS_TO_PREPARE);
+            self.iface().end_glances();
         }
         Ok(sent.len)
+    }
+
+    #[inline(always)]
+    pub fn has_slot_at_hand(&self) -> bool {
+        self.link
+            .connection
+            .get()
+            .is_some_and(|connection| connection.sender.has_slot_at_hand())
+    }
+
+    /// Returns whether it needs another review. UCP's keep-alive starts only once a peer has
+    /// answered, so one that goes before it has read our first message must be noticed here.
+    fn review(&self) -> bool {
+        let Some(Connection { sender, .. }) = self.link.connection.get() else {
+            return false;
+        };
+        match QueueDomain::check(self) {
+            Ok(()) => return sender.review(),
+            Err(error) if sender.is_unheard() => self.fail(error),
+            Err(_) => {}
+        }
+        // It stays listed, as a message that is sent later would not list it again.
+        self.is_working().is_ok()
     }
 
     #[inline(always)]
@@ -113,6 +146,28 @@ impl Ep<QueueDomain> {
             && connection.sender.report_starvation()
         {
             connection.peer.wake(self.address.offset);
+        }
+    }
+}
+
+impl QueueDomain {
+    #[inline(never)]
+    fn prepare_soon(&self) {
+        self.idle_polls_to_prepare
+            .set(self.idle_polls_to_prepare.get() - 1);
+        if self.idle_polls_to_prepare.get() == 0
+            && let Some(ep) = self.to_prepare.take()
+            && let Some(connection) = ep.link.connection.get()
+        {
+            connection.sender.prepare();
+        }
+    }
+}
+
+impl Drop for QueueDomain {
+    fn drop(&mut self) {
+        if !self.access.process.is_inherited() {
+            self.block.spare(self.receiver.close());
         }
     }
 }
@@ -151,15 +206,7 @@ impl Domain for QueueDomain {
     }
 
     fn cost(_: &Process, operation: Option<u32>) -> Cost {
-        let overhead = match operation {
-            Some(ep_op::AM_BCOPY | ep_op::AM_ZCOPY) => 10e-9,
-            _ => 5e-9,
-        };
-        Cost {
-            overhead,
-            latency: 60e-9,
-            bandwidth: 20e9,
-        }
+        cost::of_queue(operation)
     }
 
     fn add_operations(ops: &mut IfaceOps) {
@@ -180,7 +227,9 @@ impl Domain for QueueDomain {
             access: Access::new(process),
             descriptors: Descriptors::new(params)?,
             bounce: Cell::default(),
-            leaseholders: RefCell::new(Vec::with_capacity(32)),
+            to_prepare: Cell::new(None),
+            idle_polls_to_prepare: Cell::new(0),
+            reviewed: RefCell::new(Vec::with_capacity(256)),
             block,
         })
     }
@@ -191,20 +240,37 @@ impl Domain for QueueDomain {
 
     #[inline(always)]
     fn poll(iface: &Iface<Self>) -> usize {
-        iface
-            .state
+        let state = &iface.state;
+        let count = state
             .receiver
-            .poll(&|message| messages::deliver(iface, message))
+            .poll(&|message| messages::deliver(iface, message));
+        if count == 0 && state.idle_polls_to_prepare.get() > 0 {
+            state.prepare_soon();
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn glances(&self) -> u32 {
+        if self.idle_polls_to_prepare.get() > 0 {
+            0
+        } else {
+            self.receiver.focus()
+        }
+    }
+
+    #[inline(always)]
+    fn looks_idle(&self) -> bool {
+        self.receiver.looks_idle()
+    }
+
+    #[cold]
+    fn beat(&self) {
+        self.receiver.cool();
     }
 
     fn tick(&self) {
-        let keeps_lane = |ep: &Rc<Ep<Self>>| {
-            ep.link
-                .connection
-                .get()
-                .is_some_and(|connection| connection.sender.review_lease())
-        };
-        self.leaseholders.borrow_mut().retain(keeps_lane);
+        self.reviewed.borrow_mut().retain(|ep| ep.review());
     }
 
     fn arm(&self) -> bool {
@@ -245,10 +311,11 @@ impl Domain for QueueDomain {
         if let Some(connection) = ep.link.connection.get() {
             connection.sender.return_lane();
         }
-        ep.iface()
-            .state
-            .leaseholders
+        let state = &ep.iface().state;
+        state.to_prepare.take();
+        state
+            .reviewed
             .borrow_mut()
-            .retain(|holder| !Rc::ptr_eq(holder, ep));
+            .retain(|other| !Rc::ptr_eq(other, ep));
     }
 }

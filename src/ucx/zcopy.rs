@@ -104,16 +104,8 @@ pub unsafe extern "C" fn put(
     completion: *mut Completion,
 ) -> Status {
     // SAFETY: UCX lends us the buffers until the operation completes.
-    status(|| {
-        transfer(
-            ep,
-            Direction::Put,
-            unsafe { spans(iov, count) },
-            remote,
-            rkey,
-            completion,
-        )
-    })
+    let parts = unsafe { spans(iov, count) };
+    status(|| transfer(ep, Direction::Put, parts, remote, rkey, completion))
 }
 
 pub unsafe extern "C" fn get(
@@ -125,16 +117,8 @@ pub unsafe extern "C" fn get(
     completion: *mut Completion,
 ) -> Status {
     // SAFETY: UCX lends us the buffers until the operation completes.
-    status(|| {
-        transfer(
-            ep,
-            Direction::Get,
-            unsafe { spans(iov, count) },
-            remote,
-            rkey,
-            completion,
-        )
-    })
+    let parts = unsafe { spans(iov, count) };
+    status(|| transfer(ep, Direction::Get, parts, remote, rkey, completion))
 }
 
 /// A scatter-gather put, from 1.22. It is complete when it returns.

@@ -16,7 +16,7 @@ mod handler;
 )))]
 compile_error!("xpshm supports Linux on x86-64 and aarch64");
 
-pub use arch::{prefetch_to_read, prefetch_to_write, routines};
+pub use arch::{overwrite, prefetch_to_read, prefetch_to_write, routines};
 pub use handler::install;
 
 /// Takes a target, a source and a length. Returns 0, or 1 after a fault.
@@ -29,7 +29,7 @@ pub const VECTOR_MIN: usize = 256;
 #[derive(Clone, Copy)]
 pub struct Routines {
     pub vector: CopyRoutine,
-    /// For lengths that outgrow the first-level cache.
+    /// Slower to start, and faster on lines that another core has.
     pub long: CopyRoutine,
     /// Stores past the caches. A release store afterwards orders them as it does any other.
     pub streaming: CopyRoutine,

@@ -43,6 +43,17 @@ pub fn routines() -> impl Iterator<Item = Routines> {
         })
 }
 
+/// Writes whole cache lines without fetching their old contents.
+///
+/// # Safety
+/// The range is mapped, and may be written.
+pub unsafe fn overwrite(start: *mut u8, len: usize) {
+    // SAFETY: by the contract.
+    unsafe {
+        asm!("rep stosb", inout("rdi") start => _, inout("rcx") len => _, in("al") 0u8, options(nostack, preserves_flags))
+    };
+}
+
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut i64 {
     &mut context.uc_mcontext.gregs[libc::REG_RIP as usize]
 }

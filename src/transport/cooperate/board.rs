@@ -128,9 +128,9 @@ pub struct Cut {
 
 impl Cut {
     /// Up to here a transfer is two halves: a system call costs as much as copying 10 KiB.
-    pub const HALVES_MAX: usize = 512 << 10;
+    pub const HALVES_MAX: usize = 1 << 20;
     /// The longest that one end can keep the other waiting.
-    const LARGEST: usize = 2 << 20;
+    const LARGEST: usize = 4 << 20;
     const SMALLEST: usize = 64 << 10;
 
     pub fn new(len: usize) -> Self {
@@ -153,7 +153,7 @@ impl Cut {
         if self.len <= Self::HALVES_MAX {
             self.units().div_ceil(2)
         } else {
-            self.in_units((self.len / 16 * 7).min(Self::LARGEST))
+            self.in_units((self.len / 32 * 15).min(Self::LARGEST))
         }
     }
 

@@ -37,6 +37,11 @@ impl Helper {
         }
     }
 
+    #[inline(always)]
+    pub fn was_rung(&self) -> bool {
+        self.board.bell().load(std::sync::atomic::Ordering::Relaxed) != self.last_bell.get()
+    }
+
     /// Frees what dead initiators left on the board. Costs system calls if there are jobs on it.
     pub fn sweep(&self, access: &Access) {
         self.board.sweep(access.process.id.token);

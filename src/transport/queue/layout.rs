@@ -2,22 +2,23 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::ring::RING;
 use crate::error::{Error, Result};
 use crate::os::span::Span;
 use crate::transport::area::{APART, Area, AtomicU64, CACHE_LINE};
 use crate::transport::wire::VERSION;
 
-/// The longest message: 8 KiB, and room for UCX's headers.
-pub const MAX_MESSAGE: usize = if cfg!(loom) { 128 } else { 8192 + 64 };
+/// The longest message: 16 KiB, and room for UCX's headers.
+pub const MAX_MESSAGE: usize = if cfg!(loom) { 128 } else { (16 << 10) + 64 };
 /// The longest message that shares a cache line with its header.
 pub const MAX_INLINE: usize = CACHE_LINE - 8;
-pub const MAX_SMALL_CELL: usize = APART - 8;
+pub const MAX_SMALL_CELL: usize = SMALL_CELL - 8;
 /// The first lanes have a ring for payloads too. The others borrow cells, which bounds the memory.
-pub const WIDE_LANES: usize = 4;
-pub const RING_LINES: usize = if cfg!(loom) { 6 } else { 1536 };
+pub const WIDE_LANES: usize = 3;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"xpshm-q\0") | (VERSION as u64) << 56;
 const SMALL_CELLS_PER_LARGE: usize = 3;
+const SMALL_CELL: usize = if cfg!(loom) { CACHE_LINE } else { 512 };
 const LARGE_CELL: usize = (8 + MAX_MESSAGE).next_multiple_of(APART);
 const GEOMETRY: usize = 8;
 const SLEEP: usize = 16;
@@ -83,11 +84,11 @@ impl Offsets {
         };
         Self {
             cell_owners: take(8 * (small + large)),
-            small_cells: take(small * APART),
+            small_cells: take(small * SMALL_CELL),
             tails: take(lanes * APART),
             large_cells: take(large * LARGE_CELL),
             slots: take(lanes * slots * CACHE_LINE),
-            rings: take(lanes.min(WIDE_LANES) * RING_LINES * CACHE_LINE),
+            rings: take(lanes.min(WIDE_LANES) * RING),
             end: take(0),
         }
     }
@@ -150,7 +151,15 @@ impl Mailbox {
         })
     }
 
-    /// Closing a mailbox frees its pages, which then read as zeros.
+    pub fn close(&self) {
+        self.area.word(0).store(0, Relaxed);
+    }
+
+    /// How far the words reach that say who holds which cell.
+    pub fn claims_len(&self) -> usize {
+        self.at.small_cells
+    }
+
     pub fn is_open(&self) -> bool {
         self.area.word(0).load(Relaxed) == MAGIC
     }
@@ -176,7 +185,7 @@ impl Mailbox {
         self.area.word(self.at.tails + lane * APART)
     }
 
-    /// The line of a lane's ring at which the last consumed payload ended.
+    /// The position in a lane's ring at which the last consumed payload ended.
     #[inline(always)]
     pub fn ring_tail(&self, lane: usize) -> &AtomicU64 {
         self.area.word(self.at.tails + lane * APART + 8)
@@ -185,17 +194,49 @@ impl Mailbox {
     /// The header and inline payload of a lane's message number `count`.
     #[inline(always)]
     pub fn slot(&self, lane: usize, count: u64) -> (&AtomicU64, Span<'_>) {
+        self.record(self.slot_offset(lane, count), MAX_INLINE)
+    }
+
+    #[inline(always)]
+    pub fn slot_header(&self, lane: usize, count: u64) -> &AtomicU64 {
+        self.area.word(self.slot_offset(lane, count))
+    }
+
+    #[inline(always)]
+    pub fn watch(&self, lane: usize, count: u64) -> Watch {
+        Watch {
+            offset: self.slot_offset(lane, count) as u32,
+            number: Header::number(count),
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_arrived(&self, watch: Watch) -> bool {
+        self.area.word(watch.offset as usize).load(Relaxed) as u32 & Header::NUMBER_MASK
+            == watch.number
+    }
+
+    #[inline(always)]
+    pub fn slot_address(&self, lane: usize, count: u64) -> usize {
+        self.area.span().address() as usize + self.slot_offset(lane, count)
+    }
+
+    #[inline(always)]
+    fn slot_offset(&self, lane: usize, count: u64) -> usize {
         let slots = self.geometry.slots;
-        self.record(
-            self.at.slots + (lane * slots + (count as usize & (slots - 1))) * CACHE_LINE,
-            MAX_INLINE,
-        )
+        self.at.slots + (lane * slots + (count as usize & (slots - 1))) * CACHE_LINE
     }
 
     #[inline(always)]
     pub fn ring(&self, wide_lane: usize) -> Span<'_> {
-        let len = RING_LINES * CACHE_LINE;
-        self.area.span().part(self.at.rings + wide_lane * len, len)
+        self.area
+            .span()
+            .part(self.at.rings + wide_lane * RING, RING)
+    }
+
+    #[inline(always)]
+    pub fn ring_address(&self, wide_lane: usize) -> usize {
+        self.area.span().address() as usize + self.at.rings + wide_lane * RING
     }
 
     /// Small cells come first, then large ones.
@@ -213,7 +254,7 @@ impl Mailbox {
 
     pub fn cell(&self, cell: usize) -> (&AtomicU64, Span<'_>) {
         match cell.checked_sub(self.small_cells()) {
-            None => self.record(self.at.small_cells + cell * APART, MAX_SMALL_CELL),
+            None => self.record(self.at.small_cells + cell * SMALL_CELL, MAX_SMALL_CELL),
             Some(large) => self.record(self.at.large_cells + large * LARGE_CELL, MAX_MESSAGE),
         }
     }
@@ -225,6 +266,20 @@ impl Mailbox {
             self.area.span().part(offset + 8, capacity),
         )
     }
+}
+
+/// A message that has yet to arrive in a lane.
+#[derive(Clone, Copy)]
+pub struct Watch {
+    offset: u32,
+    number: u32,
+}
+
+impl Watch {
+    pub const NOTHING: Self = Self {
+        offset: 0,
+        number: u32::MAX,
+    };
 }
 
 /// Where the payload of a lane's message is.
@@ -242,31 +297,36 @@ pub enum Place {
 /// | 0..16 | the message's number in its lane | the cell below on the stack, plus one |
 /// | 16 | always set, so that new memory is empty | |
 /// | 17..19 | the [`Place`] | |
-/// | 19..32 | the sender's label | the same |
-/// | 32..48 | the length | the same |
-/// | 48..64 | the ring line, or the cell | the lane that the sender goes on in, plus one |
+/// | 19..27 | the sender's label | the same |
+/// | 27..44 | the length | the same |
+/// | 44..64 | the offset in the ring, or the cell | the lane that the sender goes on in, plus one |
 #[derive(Clone, Copy)]
 pub struct Header(pub u64);
 
 impl Header {
     const WRITTEN: u64 = 1 << 16;
+    const NUMBER_MASK: u32 = 0x1ffff;
 
     #[inline(always)]
-    pub fn new(sequence: u64, place: Place, label: u16, len: usize, position: usize) -> Self {
-        let label = u64::from(label) & 0x1fff;
+    pub fn new(sequence: u64, place: Place, label: u8, len: usize, position: usize) -> Self {
         Self(
             sequence & 0xffff
                 | Self::WRITTEN
                 | (place as u64) << 17
-                | label << 19
-                | (len as u64) << 32
-                | (position as u64) << 48,
+                | (label as u64) << 19
+                | (len as u64) << 27
+                | (position as u64) << 44,
         )
     }
 
     #[inline(always)]
     pub fn is_number(self, count: u64) -> bool {
-        self.0 & 0x1ffff == count & 0xffff | Self::WRITTEN
+        self.0 as u32 & Self::NUMBER_MASK == Self::number(count)
+    }
+
+    #[inline(always)]
+    fn number(count: u64) -> u32 {
+        (count & 0xffff | Self::WRITTEN) as u32
     }
 
     pub fn below(self) -> usize {
@@ -283,17 +343,17 @@ impl Header {
     }
 
     #[inline(always)]
-    pub fn label(self) -> u16 {
-        (self.0 >> 19) as u16 & 0x1fff
+    pub fn label(self) -> u8 {
+        (self.0 >> 19) as u8
     }
 
     #[inline(always)]
     pub fn len(self) -> usize {
-        (self.0 >> 32) as usize & 0xffff
+        (self.0 >> 27) as usize & 0x1ffff
     }
 
     #[inline(always)]
     pub fn position(self) -> usize {
-        (self.0 >> 48) as usize
+        (self.0 >> 44) as usize
     }
 }

@@ -8,11 +8,13 @@
 //! what a dead sender held can be taken back.
 
 mod layout;
+mod pace;
 mod receiver;
+mod ring;
 mod sender;
 #[cfg(test)]
 mod tests;
 
-pub use layout::{Geometry, MAX_MESSAGE};
+pub use layout::{Geometry, MAX_INLINE, MAX_MESSAGE};
 pub use receiver::{Message, Receiver};
-pub use sender::{Full, Sender};
+pub use sender::{Draft, Full, Sender};

@@ -5,18 +5,20 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::layout::{
-    Geometry, Header, LANE_RETURNED, Mailbox, Place, RETURNED, RING_LINES, STACK_TOP, STARVED,
-    WIDE_LANES,
+    Geometry, Header, LANE_RETURNED, Mailbox, Place, RETURNED, STACK_TOP, STARVED, WIDE_LANES,
+    Watch,
 };
-use crate::os::guard;
+use super::pace::{ESCORTED, Lines, Pace};
+use super::ring::{self, RING};
 use crate::os::span::Span;
 use crate::os::witness::Witness;
-use crate::transport::area::{Area, CACHE_LINE, fence};
+use crate::transport::area::{Area, fence};
 
 /// The most messages taken from one lane in one poll.
 const BATCH: usize = 32;
-/// Polls after which a silent lane is looked at only in its turn.
-const COOLING_POLLS: u32 = 1024;
+const GLANCES_BESIDE_COLD_LANES: u32 = 3;
+/// About as much as a core can have on the way at once.
+const EARLY_BYTES: usize = 1024;
 /// Coolings without a nap, after which senders need no longer fence.
 const WAKEFUL_COOLINGS: u8 = 16;
 /// Far longer than a store can take to leave its CPU.
@@ -27,12 +29,16 @@ const SEARCH_INTERVAL: Duration = Duration::from_millis(50);
 /// A message, in place. Its memory is reused once the handler returns.
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
-    pub label: u16,
+    pub label: u8,
     pub payload: Span<'a>,
 }
 
 pub struct Receiver {
+    pub pace: Pace,
     mailbox: Mailbox,
+    /// Where the next payload is expected. It is polled along with the slot, so both come at once.
+    expected: Cell<Lines>,
+    watched: Cell<Watch>,
     own_token: u64,
     /// Sets of lanes: those in use, those polled every time, and those heard from lately.
     open: Cell<u32>,
@@ -40,7 +46,6 @@ pub struct Receiver {
     heard: Cell<u32>,
     /// The open lanes whose turn in this round is still to come.
     round: Cell<u32>,
-    polls: Cell<u32>,
     polling: Cell<bool>,
     /// The last value given to the mailbox's sleep word, other than 0.
     nap: Cell<u64>,
@@ -57,12 +62,14 @@ impl Receiver {
         Self {
             batch: RefCell::new(Vec::with_capacity(mailbox.cells())),
             mailbox,
+            pace: Pace::default(),
+            expected: Cell::default(),
+            watched: Cell::new(Watch::NOTHING),
             own_token,
             open: Cell::new(0),
             hot: Cell::new(0),
             heard: Cell::new(0),
             round: Cell::new(0),
-            polls: Cell::new(0),
             polling: Cell::new(false),
             nap: Cell::new(0),
             coolings_awake: Cell::new(0),
@@ -75,29 +82,50 @@ impl Receiver {
     /// looks at the stack, at the lanes heard from lately, and at one other lane.
     #[inline(always)]
     pub fn poll(&self, handle: &impl Fn(Message)) -> usize {
-        let polls = self.polls.get().wrapping_add(1);
-        self.polls.set(polls);
-        if polls.is_multiple_of(COOLING_POLLS) {
-            self.cool();
-        }
-        let round = if self.round.get() == 0 {
-            self.open.get()
-        } else {
-            self.round.get()
-        };
-        let turn = round & round.wrapping_neg();
-        self.round.set(round ^ turn);
-
         let mut count = 0;
-        for lane in members((self.hot.get() | turn) & self.open.get()) {
-            if let Some(header) = self.next_in_lane(lane) {
-                count += self.exclusively(|| self.poll_lane(lane, header, handle));
+        if self.open.get() != 0 {
+            let round = if self.round.get() == 0 {
+                self.open.get()
+            } else {
+                self.round.get()
+            };
+            let turn = round & round.wrapping_neg();
+            self.round.set(round ^ turn);
+            self.expected.get().read();
+            for lane in members((self.hot.get() | turn) & self.open.get()) {
+                if let Some(header) = self.next_in_lane(lane) {
+                    count += self.exclusively(|| self.poll_lane(lane, header, handle));
+                }
             }
         }
         if self.mailbox.stack().load(Relaxed) != 0 {
             count += self.exclusively(|| self.poll_cells(handle));
         }
         count
+    }
+
+    /// After a poll that found nothing, picks the lane that [`Self::looks_idle`] watches. Returns how
+    /// many times that may stand in for a poll. A poll that is skipped for longer loses nothing.
+    #[inline(always)]
+    pub fn focus(&self) -> u32 {
+        let (open, hot) = (self.open.get(), self.hot.get() & self.open.get());
+        let watched = if hot == 0 { open } else { hot };
+        self.watched.set(match members(watched).next() {
+            Some(lane) => self.mailbox.watch(lane, self.tails[lane].get()),
+            None => Watch::NOTHING,
+        });
+        if hot & hot.wrapping_sub(1) != 0 || self.expected.get().len > 0 {
+            0
+        } else if open & open.wrapping_sub(1) != 0 {
+            GLANCES_BESIDE_COLD_LANES
+        } else {
+            u32::MAX
+        }
+    }
+
+    #[inline(always)]
+    pub fn looks_idle(&self) -> bool {
+        self.mailbox.stack().load(Relaxed) == 0 && !self.mailbox.has_arrived(self.watched.get())
     }
 
     /// Returns whether the caller may sleep. If so, the sender of the next message wakes it.
@@ -121,6 +149,17 @@ impl Receiver {
         waiting == 0 && self.mailbox.stack().load(Relaxed) == 0
     }
 
+    /// Returns how many bytes at the start must outlast the mailbox, so that the senders of messages
+    /// that were never handled can tell.
+    pub fn close(&self) -> usize {
+        self.mailbox.close();
+        if self.mailbox.stack().load(Relaxed) & STACK_TOP == 0 {
+            0
+        } else {
+            self.mailbox.claims_len()
+        }
+    }
+
     /// A handler that polls again finds nothing.
     #[inline(always)]
     fn exclusively(&self, work: impl FnOnce() -> usize) -> usize {
@@ -137,9 +176,13 @@ impl Receiver {
         count
     }
 
-    #[cold]
-    fn cool(&self) {
+    /// Call it every thousand polls or so. Lanes that were silent since the last call are from now on
+    /// looked at only in their turn.
+    pub fn cool(&self) {
         self.hot.set(self.heard.replace(0));
+        if self.hot.get() == 0 {
+            self.expected.take();
+        }
         if self.nap.get().is_multiple_of(2) && self.coolings_awake.get() < WAKEFUL_COOLINGS {
             self.coolings_awake.set(self.coolings_awake.get() + 1);
             if self.coolings_awake.get() == WAKEFUL_COOLINGS {
@@ -152,20 +195,22 @@ impl Receiver {
     fn next_in_lane(&self, lane: usize) -> Option<Header> {
         let count = self.tails[lane].get();
         // Pairs with the release in `Sender::send`.
-        let header = Header(self.mailbox.slot(lane, count).0.load(Acquire));
+        let header = Header(self.mailbox.slot_header(lane, count).load(Acquire));
         header.is_number(count).then_some(header)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn poll_lane(&self, lane: usize, first: Header, handle: &impl Fn(Message)) -> usize {
         self.hot.set(self.hot.get() | 1 << lane);
         self.heard.set(self.heard.get() | 1 << lane);
         let (mut next, mut count) = (Some(first), 0);
         while let Some(header) = next {
-            self.deliver_from_lane(lane, header, handle);
+            let streaming = self.pace.receive();
+            self.deliver_from_lane(lane, header, streaming, handle);
             self.tails[lane].set(self.tails[lane].get().wrapping_add(1));
             count += 1;
-            next = if count < BATCH {
+            // In a conversation the sender already owns the next slot, and looking would delay the reply.
+            next = if streaming && count < BATCH {
                 self.next_in_lane(lane)
             } else {
                 None
@@ -179,24 +224,67 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn deliver_from_lane(&self, lane: usize, header: Header, handle: &impl Fn(Message)) {
-        let position = header.position();
+    fn deliver_from_lane(
+        &self,
+        lane: usize,
+        header: Header,
+        streaming: bool,
+        handle: &impl Fn(Message),
+    ) {
+        let (position, len) = (header.position(), header.len());
         match header.place() {
             Place::Inline => deliver(
                 header,
                 self.mailbox.slot(lane, self.tails[lane].get()).1,
                 handle,
             ),
-            Place::Ring if lane < WIDE_LANES && position < RING_LINES => {
-                let rest = (RING_LINES - position) * CACHE_LINE;
-                let buffer = self.mailbox.ring(lane).part(position * CACHE_LINE, rest);
-                // The lines travel while the handler is still matching the message.
-                for offset in (0..header.len().min(1024)).step_by(CACHE_LINE) {
-                    guard::prefetch_to_read(buffer.as_ptr().wrapping_add(offset));
+            Place::Ring if lane < WIDE_LANES && position < RING => {
+                let (start, end) = (self.mailbox.ring_address(lane), ring::end_of(position, len));
+                let (this, next) = (
+                    Lines {
+                        start: start + position,
+                        len,
+                    },
+                    Lines {
+                        start: start + end,
+                        len,
+                    },
+                );
+                // These lines travel while the handler is still matching the message.
+                match (streaming, len <= ESCORTED) {
+                    (false, _) => Lines {
+                        len: len.min(EARLY_BYTES),
+                        ..this
+                    }
+                    .read(),
+                    (true, true) => {
+                        let slot = self
+                            .mailbox
+                            .slot_address(lane, self.tails[lane].get().wrapping_add(1));
+                        [
+                            this,
+                            Lines {
+                                start: slot,
+                                len: 1,
+                            },
+                            next,
+                        ]
+                        .into_iter()
+                        .for_each(Lines::read);
+                    }
+                    (true, false) => {}
                 }
-                deliver(header, buffer, handle);
-                let end = position + header.len().div_ceil(CACHE_LINE);
-                // Pairs with the acquire in `Sender::shared_ring_tail`.
+                self.expected.set(if !streaming && len <= ESCORTED {
+                    next
+                } else {
+                    Lines::default()
+                });
+                deliver(
+                    header,
+                    self.mailbox.ring(lane).part(position, RING - position),
+                    handle,
+                );
+                // Pairs with the acquire in `Sender::ring_room`.
                 self.mailbox.ring_tail(lane).store(end as u64, Release);
             }
             Place::Cell if position < self.mailbox.cells() => {
@@ -239,6 +327,7 @@ impl Receiver {
         for cell in batch.iter().rev().map(|&cell| usize::from(cell)) {
             let (header, buffer) = mailbox.cell(cell);
             let header = Header(header.load(Relaxed));
+            self.pace.receive();
             deliver(header, buffer, handle);
             // Pairs with the acquire in `Sender::claim`.
             mailbox.cell_owner(cell).store(0, Release);
@@ -284,7 +373,7 @@ impl Receiver {
         });
         let mut count = self.deliver_cells(mailbox.stack().fetch_and(!STACK_TOP, Acquire), handle);
         for lane in members(ended) {
-            for _ in 0..=mailbox.geometry.slots / BATCH {
+            for _ in 0..mailbox.geometry.slots {
                 count += self
                     .next_in_lane(lane)
                     .map_or(0, |header| self.poll_lane(lane, header, handle));

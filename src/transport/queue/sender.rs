@@ -6,17 +6,34 @@ use std::sync::atomic::compiler_fence;
 
 use super::layout::{
     Header, LANE_RETURNED, MAX_INLINE, MAX_MESSAGE, MAX_SMALL_CELL, Mailbox, Place, RETURNED,
-    RING_LINES, STACK_TOP, STARVED, WIDE_LANES,
+    STACK_TOP, STARVED, WIDE_LANES,
 };
+use super::pace::{ESCORTED, Lines, Pace, Run};
+use super::ring::{self, Ring};
 use crate::error::Result;
+use crate::os::copy;
 use crate::os::span::Span;
 use crate::os::witness::Witness;
-use crate::os::{copy, guard};
 use crate::transport::area::{Area, AtomicU64, CACHE_LINE, fence};
 
 /// A sender looks for a lane at every so many messages that it sends without one.
 const LEASE_AFTER: u32 = if cfg!(loom) { 1 } else { 16 };
 const NO_LANE: usize = usize::MAX;
+/// Unless its worker has received this many meanwhile: then it talks to too many peers for lanes.
+const LEASE_CROWD: u32 = 40 * LEASE_AFTER;
+/// How many messages ahead a stream takes over its slots.
+const SLOTS_AHEAD: u64 = 3;
+
+/// A message that is yet to be written.
+#[derive(Clone, Copy)]
+pub struct Draft {
+    /// For the receiver.
+    pub label: u8,
+    /// The most bytes that it will have, up to [`MAX_MESSAGE`].
+    pub capacity: usize,
+    /// Where it would start if its bulk stayed where it is; 0 if that is not known.
+    pub origin: u64,
+}
 
 /// There is no room for the message just now.
 #[derive(Debug)]
@@ -28,36 +45,49 @@ pub struct Sent {
     pub len: usize,
     /// The receiver sleeps, and the caller must wake it.
     pub must_wake: bool,
-    /// The sender has just leased a lane: call [`Sender::review_lease`] now and then.
-    pub leased: bool,
+    /// From now on, call [`Sender::review`] from time to time, until that returns false.
+    pub needs_review: bool,
+    /// [`Sender::prepare`] would speed up another like it.
+    pub worth_preparing: bool,
 }
 
+type Outcome = std::result::Result<Result<Sent>, Full>;
+
 pub struct Sender {
-    mailbox: Mailbox,
-    witness: Witness,
     lane: Cell<usize>,
     /// The number of the lane's next message, and the first number known to have no slot yet.
     head: Cell<u64>,
     limit: Cell<u64>,
-    ring_head: Cell<usize>,
-    ring_tail: Cell<usize>,
+    run: Run,
+    mailbox: Mailbox,
+    ring: Ring,
+    /// The bytes of the ring that the last message took.
+    last_extent: Cell<usize>,
+    witness: Witness,
+    last_cell: Cell<Option<usize>>,
+    under_review: Cell<bool>,
     head_at_review: Cell<u64>,
     laneless_sends: Cell<u32>,
+    received_at_lease: Cell<u32>,
     last_nap_woken: Cell<u64>,
 }
 
 impl Sender {
     pub fn new(area: Area, witness: Witness) -> Result<Self> {
         Ok(Self {
-            mailbox: Mailbox::open(area)?,
-            witness,
             lane: Cell::new(NO_LANE),
             head: Cell::new(0),
             limit: Cell::new(0),
-            ring_head: Cell::new(0),
-            ring_tail: Cell::new(0),
+            run: Run::default(),
+            mailbox: Mailbox::open(area)?,
+            ring: Ring::default(),
+            last_extent: Cell::new(0),
+            witness,
+            last_cell: Cell::new(None),
+            under_review: Cell::new(false),
             head_at_review: Cell::new(0),
             laneless_sends: Cell::new(0),
+            received_at_lease: Cell::new(0),
             last_nap_woken: Cell::new(0),
         })
     }
@@ -66,60 +96,167 @@ impl Sender {
         self.mailbox.is_open()
     }
 
-    /// Sends what `fill` writes into a span of `capacity` bytes, at most [`MAX_MESSAGE`]. It returns
-    /// the length that it used. If it fails, nothing is sent. `label` has 13 bits.
+    /// Sends what `fill` writes into a span of the draft's capacity. It returns the length that it
+    /// used. If it fails, nothing is sent.
     #[inline(always)]
     pub fn send(
         &self,
-        label: u16,
-        capacity: usize,
+        pace: &Pace,
+        draft: Draft,
         fill: impl FnOnce(Span) -> Result<usize>,
-    ) -> std::result::Result<Result<Sent>, Full> {
-        let lane = self.lane.get();
+    ) -> Outcome {
+        let (lane, count) = (self.lane.get(), self.head.get());
         if lane == NO_LANE {
-            return self.send_in_cell(label, capacity, fill);
+            return self.send_in_cell(pace, draft, fill);
         }
-        let count = self.head.get();
         if count == self.limit.get() && !self.has_slot(lane) {
             return Err(Full);
         }
-        let (header, inline) = self.mailbox.slot(lane, count);
-        let (place, position, buffer) = if capacity <= MAX_INLINE {
-            (Place::Inline, 0, inline)
-        } else if lane < WIDE_LANES {
-            let line = self.ring_room(lane, capacity).ok_or(Full)?;
+        if draft.capacity > MAX_INLINE {
+            return self.send_beside_slot(pace, lane, draft, fill);
+        }
+        let (word, inline) = self.mailbox.slot(lane, count);
+        Ok(fill(inline.part(0, draft.capacity)).map(|len| {
+            let header = Header::new(
+                count,
+                Place::Inline,
+                draft.label,
+                len.min(draft.capacity),
+                0,
+            );
+            self.publish(pace, lane, word, header, 0)
+        }))
+    }
+
+    /// Whether [`Self::send`] would take its shortest path, and make no call.
+    #[inline(always)]
+    pub fn has_slot_at_hand(&self) -> bool {
+        self.head.get() != self.limit.get() && self.lane.get() != NO_LANE
+    }
+
+    #[inline(always)]
+    fn send_beside_slot(
+        &self,
+        pace: &Pace,
+        lane: usize,
+        draft: Draft,
+        fill: impl FnOnce(Span) -> Result<usize>,
+    ) -> Outcome {
+        let Draft {
+            label,
+            capacity,
+            origin,
+        } = draft;
+        let (place, position, buffer) = if lane < WIDE_LANES {
+            // Long copies are up to half as fast again between places that are aligned alike.
+            let skew = if capacity > ESCORTED {
+                origin as usize % CACHE_LINE
+            } else {
+                0
+            };
+            let position = self.ring_room(lane, skew + capacity).ok_or(Full)? + skew;
             (
                 Place::Ring,
-                line,
-                self.mailbox.ring(lane).part(line * CACHE_LINE, capacity),
+                position,
+                self.mailbox.ring(lane).part(position, capacity),
             )
         } else {
             let cell = self.claim_cell(capacity).ok_or(Full)?;
-            (Place::Cell, cell, self.mailbox.cell(cell).1)
+            (
+                Place::Cell,
+                cell,
+                self.mailbox.cell(cell).1.part(0, capacity),
+            )
         };
-
-        let mut filled = fill(buffer.part(0, capacity)).map(|len| (place, len.min(capacity)));
-        if let Ok((Place::Ring | Place::Cell, len @ ..=MAX_INLINE)) = filled {
+        let count = self.head.get();
+        let (word, inline) = self.mailbox.slot(lane, count);
+        let filled = fill(buffer).and_then(|len| match len {
             // It turned out small, and one cache line reaches the receiver sooner than two.
-            filled =
-                copy::copy(inline.part(0, len), buffer.part(0, len)).map(|()| (Place::Inline, len));
+            ..=MAX_INLINE => {
+                copy::copy(inline.part(0, len), buffer.part(0, len)).map(|()| (Place::Inline, len))
+            }
+            _ => Ok((place, len.min(capacity))),
+        });
+        let mut extent = 0;
+        match filled {
+            Ok((Place::Ring, len)) => {
+                self.ring.advance(position, len);
+                extent = position % CACHE_LINE + len;
+            }
+            Ok((Place::Inline, _)) | Err(_) if place == Place::Cell => {
+                self.mailbox.cell_owner(position).store(0, Release)
+            }
+            _ => {}
         }
-        if place == Place::Cell && !matches!(filled, Ok((Place::Cell, _))) {
-            self.mailbox.cell_owner(position).store(0, Release);
-        }
+        self.last_extent.set(extent);
         Ok(filled.map(|(place, len)| {
-            // Pairs with the acquire in `Receiver::next_in_lane`.
-            header.store(Header::new(count, place, label, len, position).0, Release);
-            self.head.set(count.wrapping_add(1));
-            if place == Place::Ring {
-                self.advance_ring(lane, position, len);
-            }
-            Sent {
-                len,
-                must_wake: self.must_wake(),
-                leased: false,
-            }
+            self.publish(
+                pace,
+                lane,
+                word,
+                Header::new(count, place, label, len, position),
+                extent,
+            )
         }))
+    }
+
+    /// `extent` is how many bytes of the ring the message takes.
+    #[inline(always)]
+    fn publish(
+        &self,
+        pace: &Pace,
+        lane: usize,
+        word: &AtomicU64,
+        header: Header,
+        extent: usize,
+    ) -> Sent {
+        // Pairs with the acquire in `Receiver::next_in_lane`.
+        word.store(header.0, Release);
+        let head = self.head.get().wrapping_add(1);
+        self.head.set(head);
+
+        let payload = |ahead: usize, most: usize| match extent {
+            1.. if extent <= most => Lines {
+                start: self.mailbox.ring_address(lane)
+                    + self.ring.head()
+                    + ahead * ring::room_for(extent),
+                len: extent,
+            },
+            _ => Lines::default(),
+        };
+        let streaming = pace.send(&self.run);
+        if streaming {
+            Lines {
+                start: self
+                    .mailbox
+                    .slot_address(lane, head.wrapping_add(SLOTS_AHEAD)),
+                len: 1,
+            }
+            .own();
+            payload(1, 2 * ESCORTED).own();
+        } else if extent <= ESCORTED {
+            pace.expect_reply_in(self.mailbox.slot_address(lane, head), payload(0, ESCORTED));
+        }
+        Sent {
+            len: header.len(),
+            must_wake: self.must_wake(),
+            needs_review: false,
+            worth_preparing: extent > ESCORTED && !streaming,
+        }
+    }
+
+    /// Takes over the lines that another message like the last would fill. The receiver has them in
+    /// its cache from the last lap. Call it in time that would be spent waiting.
+    pub fn prepare(&self) {
+        let (lane, extent) = (
+            self.lane.get(),
+            self.last_extent.replace(0).next_multiple_of(CACHE_LINE),
+        );
+        if lane < WIDE_LANES
+            && let Some(position) = self.ring_room(lane, extent)
+        {
+            copy::take_over(self.mailbox.ring(lane).part(position, extent));
+        }
     }
 
     /// Whether a message of any size would fit.
@@ -132,7 +269,7 @@ impl Sender {
         match self.lane.get() {
             NO_LANE => has_cell(),
             lane if self.head.get() == self.limit.get() && !self.has_slot(lane) => false,
-            lane if lane < WIDE_LANES => self.ring_room(lane, MAX_MESSAGE).is_some(),
+            lane if lane < WIDE_LANES => self.ring_room(lane, CACHE_LINE + MAX_MESSAGE).is_some(),
             _ => has_cell(),
         }
     }
@@ -143,12 +280,26 @@ impl Sender {
         self.sees_new_nap()
     }
 
+    /// Whether the last message that went by a cell has yet to be handled.
+    pub fn is_unheard(&self) -> bool {
+        self.last_cell
+            .get()
+            .is_some_and(|cell| self.mailbox.cell_owner(cell).load(Relaxed) == self.witness.0)
+    }
+
     /// Gives back a lane that others need more, or that a wider one could replace. Returns whether
-    /// the sender still has one.
-    pub fn review_lease(&self) -> bool {
+    /// the sender still holds anything in the mailbox.
+    pub fn review(&self) -> bool {
+        self.review_lane();
+        self.under_review
+            .set(self.lane.get() != NO_LANE || self.is_unheard());
+        self.under_review.get()
+    }
+
+    fn review_lane(&self) {
         let (lane, head) = (self.lane.get(), self.head.get());
         if lane == NO_LANE {
-            return false;
+            return;
         }
         let idle = self.head_at_review.replace(head) == head;
         let lanes = self.mailbox.geometry.lanes;
@@ -164,7 +315,6 @@ impl Sender {
         if better_elsewhere && self.mailbox.tail(lane).load(Acquire) == head {
             self.return_lane();
         }
-        self.lane.get() != NO_LANE
     }
 
     /// Gives back the lane, if there is one. What is in it is still delivered.
@@ -189,42 +339,11 @@ impl Sender {
         has_slot
     }
 
-    /// The line at which `len` bytes fit in one piece. The head never catches up with the tail, so
-    /// that equal positions mean an empty ring.
     #[inline(always)]
     fn ring_room(&self, lane: usize, len: usize) -> Option<usize> {
-        let (head, lines) = (self.ring_head.get(), len.div_ceil(CACHE_LINE));
-        let fits = |tail: usize| {
-            if head < tail {
-                (head + lines < tail).then_some(head)
-            } else if head + lines <= RING_LINES {
-                Some(head)
-            } else {
-                (lines < tail).then_some(0)
-            }
-        };
-        fits(self.ring_tail.get()).or_else(|| {
-            self.ring_tail.set(self.shared_ring_tail(lane));
-            fits(self.ring_tail.get())
-        })
-    }
-
-    fn shared_ring_tail(&self, lane: usize) -> usize {
         // Pairs with the release in `Receiver::deliver_from_lane`: the payload has been read.
-        (self.mailbox.ring_tail(lane).load(Acquire) as usize).min(RING_LINES)
-    }
-
-    /// Also takes over the lines that a next message of this size would fill. The receiver has them
-    /// in its cache from the last lap, and this is time that would be spent waiting for its reply.
-    #[inline(always)]
-    fn advance_ring(&self, lane: usize, line: usize, len: usize) {
-        let lines = len.div_ceil(CACHE_LINE);
-        self.ring_head.set(line + lines);
-        if let Some(next) = self.ring_room(lane, len) {
-            let start = self.mailbox.ring(lane).as_ptr();
-            (next..next + lines)
-                .for_each(|line| guard::prefetch_to_write(start.wrapping_add(line * CACHE_LINE)));
-        }
+        self.ring
+            .room(len, || self.mailbox.ring_tail(lane).load(Acquire))
     }
 
     /// The lowest free one, so that a quiet mailbox touches few pages.
@@ -248,33 +367,29 @@ impl Sender {
     #[inline(never)]
     fn send_in_cell(
         &self,
-        label: u16,
-        capacity: usize,
+        pace: &Pace,
+        draft: Draft,
         fill: impl FnOnce(Span) -> Result<usize>,
-    ) -> std::result::Result<Result<Sent>, Full> {
-        let cell = self.claim_cell(capacity).ok_or(Full)?;
-        let (header, payload) = self.mailbox.cell(cell);
-        let len = match fill(payload.part(0, capacity)) {
-            Ok(len) => len.min(capacity),
+    ) -> Outcome {
+        let cell = self.claim_cell(draft.capacity).ok_or(Full)?;
+        let (word, payload) = self.mailbox.cell(cell);
+        let len = match fill(payload.part(0, draft.capacity)) {
+            Ok(len) => len.min(draft.capacity),
             Err(error) => {
                 self.mailbox.cell_owner(cell).store(0, Release);
                 return Ok(Err(error));
             }
         };
+        self.last_cell.set(Some(cell));
+        let needs_review = !self.under_review.replace(true);
         // The receiver starts on the lane when it gets this message, which keeps the order.
-        let lane = self.lease();
+        let lane = self.lease(pace).map_or(0, |lane| lane + 1);
+        pace.send(&self.run);
         let stack = self.mailbox.stack();
         let mut top = stack.load(Relaxed);
         loop {
-            header.store(
-                Header::new(
-                    top,
-                    Place::Cell,
-                    label,
-                    len,
-                    lane.map_or(0, |lane| lane + 1),
-                )
-                .0,
+            word.store(
+                Header::new(top, Place::Cell, draft.label, len, lane).0,
                 Relaxed,
             );
             // Pairs with the acquire in `Receiver::poll_cells`.
@@ -291,14 +406,22 @@ impl Sender {
         Ok(Ok(Sent {
             len,
             must_wake: self.sees_new_nap(),
-            leased: lane.is_some(),
+            needs_review,
+            worth_preparing: false,
         }))
     }
 
-    fn lease(&self) -> Option<usize> {
+    fn lease(&self, pace: &Pace) -> Option<usize> {
         let sends = self.laneless_sends.get().wrapping_add(1);
         self.laneless_sends.set(sends);
         if !sends.is_multiple_of(LEASE_AFTER) {
+            return None;
+        }
+        if pace
+            .received()
+            .wrapping_sub(self.received_at_lease.replace(pace.received()))
+            > LEASE_CROWD
+        {
             return None;
         }
         let mailbox = &self.mailbox;
@@ -315,8 +438,7 @@ impl Sender {
         self.head.set(count);
         self.limit
             .set(count.wrapping_add(mailbox.geometry.slots as u64));
-        self.ring_head.set(self.shared_ring_tail(lane));
-        self.ring_tail.set(self.ring_head.get());
+        self.ring.restart_at(mailbox.ring_tail(lane).load(Relaxed));
         self.lane.set(lane);
         Some(lane)
     }
@@ -330,6 +452,7 @@ impl Sender {
     }
 
     /// Each sender wakes the receiver for itself, so one that dies here delays nobody.
+    #[inline(always)]
     fn sees_new_nap(&self) -> bool {
         // Pairs with the fence in `Receiver::arm`: it sees our message, or we see its nap.
         fence(SeqCst);

@@ -1,0 +1,103 @@
+//! Whether a worker is in a conversation or a stream, which decides what is worth fetching early.
+//!
+//! A message costs two trips of a cache line: the sender takes it from the polling receiver, and
+//! the receiver takes it back. In a conversation the first trip can start before the reply is
+//! written. In a stream it can be made several messages ahead. Nothing here affects correctness.
+
+use std::cell::Cell;
+
+use crate::os::guard;
+use crate::transport::area::CACHE_LINE;
+
+/// A payload of up to this many bytes travels together with its slot.
+pub const ESCORTED: usize = 640;
+/// More than so many messages one way, with none the other way, are a stream.
+const CONVERSATION: u32 = 2;
+
+/// Cache lines, by address alone. Prefetching never faults, so they may since have been unmapped.
+#[derive(Clone, Copy, Default)]
+pub struct Lines {
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Lines {
+    #[inline(always)]
+    pub fn read(self) {
+        self.each(guard::prefetch_to_read);
+    }
+
+    #[inline(always)]
+    pub fn own(self) {
+        self.each(guard::prefetch_to_write);
+    }
+
+    #[inline(always)]
+    fn each(self, prefetch: fn(*const u8)) {
+        let mut offset = 0;
+        while offset < self.len {
+            prefetch(std::ptr::without_provenance(
+                self.start.wrapping_add(offset),
+            ));
+            offset += CACHE_LINE;
+        }
+    }
+}
+
+/// Shared by a worker's receiver and all of its senders.
+#[derive(Default)]
+pub struct Pace {
+    received: Cell<u32>,
+    received_at_last_send: Cell<u32>,
+    /// Where a reply like the last message would go. 0 for no slot.
+    reply_slot: Cell<usize>,
+    reply_payload: Cell<Lines>,
+}
+
+impl Pace {
+    pub(super) fn received(&self) -> u32 {
+        self.received.get()
+    }
+
+    /// Notes a message, and starts on the lines of the reply. Returns whether this is a stream.
+    #[inline(always)]
+    pub(super) fn receive(&self) -> bool {
+        let slot = self.reply_slot.replace(0);
+        if slot != 0 {
+            self.reply_payload.get().own();
+            guard::prefetch_to_write(std::ptr::without_provenance(slot));
+        }
+        self.received.set(self.received.get().wrapping_add(1));
+        self.received
+            .get()
+            .wrapping_sub(self.received_at_last_send.get())
+            > CONVERSATION
+    }
+
+    /// Notes a message of one sender, and returns whether that sender streams.
+    #[inline(always)]
+    pub(super) fn send(&self, run: &Run) -> bool {
+        let received = self.received.get();
+        self.received_at_last_send.set(received);
+        let unanswered = run.received.replace(received) == received;
+        run.sent.set(if unanswered {
+            run.sent.get().saturating_add(1)
+        } else {
+            1
+        });
+        run.sent.get() > CONVERSATION
+    }
+
+    #[inline(always)]
+    pub(super) fn expect_reply_in(&self, slot: usize, payload: Lines) {
+        self.reply_slot.set(slot);
+        self.reply_payload.set(payload);
+    }
+}
+
+/// One sender's messages since its worker last received one.
+#[derive(Default)]
+pub struct Run {
+    received: Cell<u32>,
+    sent: Cell<u32>,
+}

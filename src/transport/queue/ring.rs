@@ -1,0 +1,76 @@
+//! The sender's bookkeeping for a lane's ring of payloads. Positions are in bytes.
+
+use std::cell::Cell;
+
+use crate::transport::area::CACHE_LINE;
+
+pub const RING: usize = if cfg!(loom) {
+    8 * CACHE_LINE
+} else {
+    192 << 10
+};
+/// With gaps between short payloads, the receiver's hardware prefetch does not take away the lines
+/// that the sender is about to write.
+const SPACING: usize = if cfg!(loom) { CACHE_LINE } else { 1024 };
+
+/// How much of the ring a payload takes, counted from the start of its first cache line.
+#[inline(always)]
+pub fn room_for(extent: usize) -> usize {
+    extent.next_multiple_of(SPACING)
+}
+
+/// Where the payload after this one starts, unless it wraps. Both ends work it out alike.
+#[inline(always)]
+pub fn end_of(position: usize, len: usize) -> usize {
+    let skew = position % CACHE_LINE;
+    position - skew + room_for(skew + len)
+}
+
+/// The head never catches up with the tail, so equal positions mean an empty ring.
+#[derive(Default)]
+pub struct Ring {
+    head: Cell<usize>,
+    /// As last read. The true one is no further back.
+    tail: Cell<usize>,
+}
+
+impl Ring {
+    pub fn restart_at(&self, position: u64) {
+        self.head.set(within(position));
+        self.tail.set(within(position));
+    }
+
+    #[inline(always)]
+    pub fn head(&self) -> usize {
+        self.head.get()
+    }
+
+    /// Where `extent` bytes fit in one piece. The tail is read only if they seem not to.
+    #[inline(always)]
+    pub fn room(&self, extent: usize, read_tail: impl FnOnce() -> u64) -> Option<usize> {
+        let (head, room) = (self.head.get(), room_for(extent));
+        let fits = |tail: usize| {
+            if head < tail {
+                (head + room < tail).then_some(head)
+            } else if head + room <= RING {
+                Some(head)
+            } else {
+                (room < tail).then_some(0)
+            }
+        };
+        fits(self.tail.get()).or_else(|| {
+            self.tail.set(within(read_tail()));
+            fits(self.tail.get())
+        })
+    }
+
+    #[inline(always)]
+    pub fn advance(&self, position: usize, len: usize) {
+        self.head.set(end_of(position, len));
+    }
+}
+
+/// A position that was read from shared memory, made safe to use.
+fn within(position: u64) -> usize {
+    (position as usize).min(RING) & !(CACHE_LINE - 1)
+}
