@@ -36,8 +36,12 @@ pub fn copy(pid: Pid, direction: Direction, local: Span, remote: u64) -> Result<
     Ok(())
 }
 
-/// Copies up to [`MAX_RANGES`] pairs, in order, in one call where the kernel allows.
-pub fn copy_many(pid: Pid, direction: Direction, pairs: &[(Span, u64)]) -> Result<()> {
+/// Copies between each span and the peer's range at its address, in order and in few calls.
+pub fn copy_many<'a>(
+    pid: Pid,
+    direction: Direction,
+    pairs: impl Iterator<Item = (Span<'a>, u64)> + Clone,
+) -> Result<()> {
     // The kernel pins each remote range by itself, so joining neighbours saves the most.
     fn append(ranges: &mut Vec<iovec>, address: u64, len: usize) {
         match ranges.last_mut() {
@@ -47,27 +51,32 @@ pub fn copy_many(pid: Pid, direction: Direction, pairs: &[(Span, u64)]) -> Resul
             _ => ranges.push(range(address, len)),
         }
     }
-    let mut locals = Vec::with_capacity(pairs.len());
-    let mut remotes = Vec::with_capacity(pairs.len());
-    for &(local, remote) in pairs.iter().filter(|(local, _)| local.len() > 0) {
-        append(&mut locals, local.address(), local.len());
-        append(&mut remotes, remote, local.len());
+    let mut pairs = pairs.filter(|(local, _)| local.len() > 0);
+    let room = pairs.size_hint().1.unwrap_or(0).min(MAX_RANGES);
+    let (mut locals, mut remotes) = (Vec::with_capacity(room), Vec::with_capacity(room));
+    loop {
+        let batch = pairs.clone().take(MAX_RANGES);
+        let mut wanted = 0;
+        for (local, remote) in pairs.by_ref().take(MAX_RANGES) {
+            append(&mut locals, local.address(), local.len());
+            append(&mut remotes, remote, local.len());
+            wanted += local.len();
+        }
+        if wanted == 0 {
+            return Ok(());
+        }
+        let mut done = call(pid, direction, &locals, &remotes)?;
+        if done < wanted {
+            for (local, remote) in batch {
+                let moved = done.min(local.len());
+                done -= moved;
+                let rest = local.part(moved, local.len() - moved);
+                copy(pid, direction, rest, remote + moved as u64)?;
+            }
+        }
+        locals.clear();
+        remotes.clear();
     }
-    if locals.is_empty() {
-        return Ok(());
-    }
-    let mut done = call(pid, direction, &locals, &remotes)?;
-    for &(local, remote) in pairs {
-        let moved = done.min(local.len());
-        done -= moved;
-        copy(
-            pid,
-            direction,
-            local.part(moved, local.len() - moved),
-            remote + moved as u64,
-        )?;
-    }
-    Ok(())
 }
 
 fn range(address: u64, len: usize) -> iovec {

@@ -59,7 +59,9 @@ pub struct Access {
     pub process: &'static Process,
     pub counters: Arc<Counters>,
     windows: RefCell<Windows<Attachment>>,
+    max_windows: usize,
     reuse: RefCell<Reuse>,
+    demand: RefCell<many::Demand>,
 }
 
 impl Access {
@@ -74,13 +76,18 @@ impl Access {
             process,
             counters: process.ledger.open(),
             windows: RefCell::new(Windows::new(max_windows, settings.max_pinned, margin)),
+            max_windows,
             reuse: RefCell::default(),
+            demand: RefCell::default(),
         }
     }
 
     /// The path for a whole transfer, which the key covers.
     pub fn choose(&self, key: &RemoteKey, transfer: Transfer) -> Path {
-        let (remote, len) = (transfer.remote, transfer.local.len());
+        self.choose_for_range(key, transfer.remote, transfer.local.len())
+    }
+
+    fn choose_for_range(&self, key: &RemoteKey, remote: u64, len: usize) -> Path {
         let is_reused = || {
             self.reuse
                 .borrow_mut()
@@ -128,19 +135,30 @@ impl Access {
             Path::Cma => self.copy_by_cma(key, part),
         };
         self.while_valid(key, direction, || {
-            along(path).or_else(|error| {
-                if !matches!(key.mappable, Mappable::Segment(_)) {
-                    return Err(error);
-                }
-                self.reuse.borrow_mut().forget(key.peer.id.token, remote);
-                // Either can be refused where the other works. But a fault that the kernel found is
-                // final: a window would write even to read-only pages.
-                match (path, error) {
-                    (Path::Mapped, _) if key.peer.cma().is_ok() => along(Path::Cma),
-                    (Path::Cma, Error::System(..) | Error::Unreachable(_)) => along(Path::Mapped),
-                    _ => Err(error),
-                }
-            })
+            self.or_other_path(key, remote, path, along)
+        })
+    }
+
+    /// Runs a copy of the buffer at `remote` along `path`, and along the other if that is refused.
+    fn or_other_path(
+        &self,
+        key: &RemoteKey,
+        remote: u64,
+        path: Path,
+        along: impl Fn(Path) -> Result<()>,
+    ) -> Result<()> {
+        along(path).or_else(|error| {
+            if !matches!(key.mappable, Mappable::Segment(_)) {
+                return Err(error);
+            }
+            self.reuse.borrow_mut().forget(key.peer.id.token, remote);
+            // Either can be refused where the other works. But a fault that the kernel found is
+            // final: a window would write even to read-only pages.
+            match (path, error) {
+                (Path::Mapped, _) if key.peer.cma().is_ok() => along(Path::Cma),
+                (Path::Cma, Error::System(..) | Error::Unreachable(_)) => along(Path::Mapped),
+                _ => Err(error),
+            }
         })
     }
 

@@ -24,7 +24,7 @@ fn write_to(process: &Process, folder: &Path) -> std::io::Result<()> {
     let total = |counter| process.ledger.total(counter);
     let report = serde_json::json!({
         "pid": pid,
-        "ucx": process.ucx_release.get(),
+        "ucx": process.ucx_release.get().map_or("none", String::as_str),
         "variant": process.xpmem.as_ref().map_or("none", |xpmem| xpmem.variant().name()),
         "helped_bytes": total(Counter::Helped),
         "bytes": {
