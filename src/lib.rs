@@ -6,6 +6,7 @@
 pub mod diagnose;
 pub mod launch;
 pub mod settings;
+pub mod slices;
 
 mod entry;
 mod error;

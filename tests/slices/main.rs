@@ -1,0 +1,124 @@
+//! Many slices in one call, between real processes: from Rust, from C, and through UCX 1.22.
+
+mod rust;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::path::PathBuf;
+
+use support::cases::{run_quietly, with_case};
+use support::{Fixture, Job, Library, Route, Ucx, each, plugin, vm};
+
+const HARNESS: [&str; 3] = ["harness.c", "confine.c", "trap.c"];
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn linked(name: &str, sources: &[&str]) -> PathBuf {
+    let folder = plugin().parent().unwrap().display().to_string();
+    // A change to the header rebuilds the program.
+    let header = format!("{ROOT}/include/xpshm.h");
+    let length = std::fs::metadata(header).unwrap().len();
+    Fixture::new(name, sources)
+        .flags([format!("-I{ROOT}/include"), format!("-DHEADER={length}")])
+        .flags([format!("-L{folder}"), format!("-Wl,-rpath,{folder}")])
+        .flags(["-luct_xpshm"])
+        .build()
+}
+
+fn c_case(words: &str) -> Job {
+    let program = linked("slices", &[&HARNESS[..], &["slices.c"]].concat());
+    Job::new(program).args(words.split_whitespace())
+}
+
+fn scatter_list() -> Job {
+    let sources = [&HARNESS[..], &["ucp_side.c", "ucp_sgl.c"]].concat();
+    let program = Fixture::new("ucp_sgl", &sources).ucx(Ucx::NEWEST).build();
+    with_case(Job::new(program), "scatter_list")
+}
+
+/// The route carried the job's payload, each byte once.
+fn check_carried(route: Route, job: Job) {
+    let outcome = run_quietly(route.force(job));
+    route.assert_carried_large(&outcome);
+    assert_eq!(outcome.bytes().zero_copy(), outcome.figure("large"));
+}
+
+fn check_c_failures(route: Route) {
+    let cases = ["bad_arguments", "read_only", "closed", "killed", "forked"];
+    each(cases, |case| drop(run_quietly(route.force(c_case(case)))));
+}
+
+#[test]
+fn c_keeps_the_order_of_overlapping_ranges() {
+    each(Route::HOST_ZERO_COPY, |&route| {
+        check_carried(route, c_case("overlaps"));
+    });
+}
+
+#[test]
+fn c_failures_are_errors_that_change_nothing() {
+    each(Route::HOST_ZERO_COPY, |&route| check_c_failures(route));
+}
+
+#[test]
+fn a_bad_setting_or_a_closed_path_is_named() {
+    let rows = [
+        ("UCX_XPSHM_CMA", "maybe", "UCX_XPSHM_CMA cannot be 'maybe'"),
+        ("UCX_XPSHM_CMA", "n", "cannot be reached"),
+        ("UCX_XPSHM_VARIANT", "hpe", "VARIANT=hpe cannot work"),
+    ];
+    each(rows, |&(name, value, message)| {
+        let job = Route::Cma.force(c_case("overlaps")).env(name, value);
+        let outcome = job.env("UCX_XPSHM_LIBRARY", "/nonexistent").try_run();
+        assert!(
+            outcome.code == 1 && outcome.output().contains(message),
+            "{outcome}"
+        );
+    });
+}
+
+#[test]
+fn the_c_example_runs() {
+    let program = linked("example", &[&format!("{ROOT}/examples/c/slices.c")]);
+    let outcome = Job::new(program).run();
+    let expected = "99999 squared is 9999800001\n12 squared is 144\n500 squared is 250000\n";
+    assert!(outcome.stdout.starts_with(expected), "{outcome}");
+    assert_eq!(outcome.bytes().memfd, 32, "{outcome}");
+}
+
+#[test]
+fn ucx_scatters_a_list_through_the_plugin() {
+    each(Route::HOST_ZERO_COPY, |&route| {
+        check_carried(route, scatter_list());
+    });
+}
+
+fn windows_serve_only_a_reused_export_that_fits() {
+    let bytes = |options| {
+        let outcome = run_quietly(Library::Open.offer(c_case(options)));
+        assert_eq!(outcome.bytes().total(), outcome.figure("large"));
+        outcome.bytes()
+    };
+    assert_eq!(bytes("overlaps rounds=1").xpmem, 0);
+    let reused = bytes("overlaps rounds=5");
+    assert!(
+        reused.cma > 0 && reused.xpmem == 4 * reused.cma,
+        "{reused:?}"
+    );
+    assert_eq!(bytes("overlaps rounds=5 UCX_XPSHM_MAX_WINDOWS=1").xpmem, 0);
+}
+
+#[test]
+#[ignore = "needs the VM"]
+fn vm_slices_through_xpmem() {
+    let _ = (c_case(""), scatter_list());
+    Library::build_all();
+    vm::run(|| {
+        each(Library::ALL, |&library| {
+            check_carried(Route::Xpmem(library), c_case("overlaps"));
+        });
+        check_c_failures(Route::XPMEM);
+        windows_serve_only_a_reused_export_that_fits();
+        check_carried(Route::XPMEM, scatter_list());
+        rust::check_against_model(Route::XPMEM, 20);
+    });
+}
