@@ -50,13 +50,19 @@ fn check_statistics(row: &Value, against: &[Value]) {
 fn every_case_runs_through_the_plugin() {
     let job = bench(Mpi::OpenMpi, "all", "13,300k").args(["--peers", "1,6", "--json", "--ucx"]);
     let found = json(&job.arg(Ucx(20).prefix()).run());
-    assert_eq!(list(&found["cases"]).len(), 14);
+    assert_eq!(list(&found["cases"]).len(), 15);
     for case in list(&found["cases"]) {
         assert_eq!(case["status"], "ok", "{case}");
-        assert_eq!(case["carried"]["ucx"], "1.20", "{case}");
+        let ucx = if case["name"] == "slices" {
+            "none"
+        } else {
+            "1.20"
+        };
+        assert_eq!(case["carried"]["ucx"], ucx, "{case}");
         let rows = match case["name"].as_str().unwrap() {
             "atomic" => 1,
             "idle" => 4,
+            "slices" => 8,
             _ => 2,
         };
         assert_eq!(list(&case["rows"]).len(), rows, "{case}");

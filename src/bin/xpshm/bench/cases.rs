@@ -20,6 +20,8 @@ pub enum Setup {
     MpiCeiling,
     /// Two UCP workers, against bare copies through a mapping.
     UcpCeiling,
+    /// Two processes and no UCX, against one system call for each slice.
+    Slices,
 }
 
 pub struct Case {
@@ -68,7 +70,7 @@ impl Case {
 }
 
 #[rustfmt::skip]
-pub static CASES: [Case; 14] = [
+pub static CASES: [Case; 15] = [
     case("latency", "MPI ping-pong, reused malloc buffers", Setup::MpiPair, &["pingpong"],
         &[8, 32, 128, 512, 2 * K, 8 * K, 32 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M]),
     case("rewrite", "MPI ping-pong, sender rewrites and receiver reads", Setup::MpiPair, &["rewrite"],
@@ -93,6 +95,8 @@ pub static CASES: [Case; 14] = [
         &[M, 64 * M]),
     case("idle", "UCP polling and ping-pong beside idle peers", Setup::UcpIdle, &["poll", "pingpong"],
         &[8]).one_size(),
+    case("slices", "5,000 unsorted slices of an array in one call", Setup::Slices, &crate::ranks::slices::OPERATIONS,
+        &[256]).one_size(),
     case("ceiling", "MPI ping-pong against bare process_vm_* copies", Setup::MpiCeiling, &["pingpong"],
         &[64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M]).on_request(),
     case("mapped-ceiling", "UCP ping-pong on allocated buffers against bare copies", Setup::UcpCeiling, &["pingpong"],

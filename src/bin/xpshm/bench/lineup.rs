@@ -53,6 +53,9 @@ enum Program {
         method: &'static str,
         copiers: usize,
     },
+    Slices {
+        method: &'static str,
+    },
 }
 
 /// A job that is ready for turns.
@@ -90,7 +93,7 @@ pub fn contenders(
     let rival = |name, settings| contender(name, Role::Rival, settings);
     let plugin = Settings::plugin().and(&shared).and(tuning.settings);
     let mut all = vec![contender(SUBJECT, Role::Subject, plugin.clone())];
-    if !matches!(setup, Setup::MpiCeiling | Setup::UcpCeiling) {
+    if !matches!(setup, Setup::MpiCeiling | Setup::UcpCeiling | Setup::Slices) {
         all.push(rival("ucx", Settings::stock().and(&shared)));
     }
     match setup {
@@ -111,6 +114,10 @@ pub fn contenders(
         }
         // Given the choice, UCX prefers cma even where its mapping is faster.
         Setup::UcpPair => all.push(rival("posix", posix_alone())),
+        Setup::Slices => all.push(Contender {
+            program: Program::Slices { method: "singly" },
+            ..rival("syscalls", Settings::default())
+        }),
         Setup::UcpIdle => {}
     }
     for (number, changes) in (1..).zip(tuning.alternatives) {
@@ -149,6 +156,7 @@ fn program(setup: Setup, idle_peers: usize) -> Result<Program> {
         Setup::MpiFanIn => mpi(cores.clamp(4, MOST_FAN_IN_RANKS)),
         Setup::UcpPair | Setup::UcpIdle | Setup::UcpCeiling => Program::Ucp { idle_peers },
         Setup::Perftest => Program::Perftest { test: "tag_lat" },
+        Setup::Slices => Program::Slices { method: "together" },
     })
 }
 
@@ -207,6 +215,12 @@ impl Contender {
             Program::Perftest { test } => {
                 let arguments = [&tools.perftest()?, Path::new(test)];
                 self.start_own(&ranks::command_line("perftest", &arguments)?, 1)?
+            }
+            Program::Slices { method } => {
+                let mut job =
+                    self.start_own(&ranks::command_line("slices", &[method.as_ref()])?, 2)?;
+                job.ask(2, |_| "prepare".into())?;
+                job
             }
             Program::Bare { method, copiers } => {
                 let copiers = copiers.to_string();

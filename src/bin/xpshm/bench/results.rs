@@ -74,6 +74,7 @@ impl Point {
     pub fn label(&self) -> String {
         match self.idle_peers {
             Some(peers) => format!("{}, {peers} idle", self.operation),
+            None if self.operation.contains('/') => self.operation.replace('/', ", "),
             None => size_text(self.bytes),
         }
     }

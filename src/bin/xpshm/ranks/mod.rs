@@ -13,6 +13,7 @@ mod link;
 pub mod pattern;
 mod perftest;
 pub mod settings;
+pub mod slices;
 pub mod ucp;
 pub mod ucp_job;
 mod ucp_rank;
@@ -46,6 +47,12 @@ enum Role {
     Bare {
         method: bare::Method,
         copiers: usize,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// An array, and a reader of its slices
+    Slices {
+        method: slices::Method,
         #[command(flatten)]
         place: Place,
     },
@@ -88,14 +95,17 @@ pub fn allow_many_descriptors() -> Result<()> {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let (Role::Ucp { place, .. } | Role::Bare { place, .. } | Role::Perftest { place, .. }) =
-        &args.role;
+    let (Role::Ucp { place, .. }
+    | Role::Bare { place, .. }
+    | Role::Slices { place, .. }
+    | Role::Perftest { place, .. }) = &args.role;
     let mut link = Link::connect(place)?;
     let served = match &args.role {
         Role::Ucp { library, .. } => ucp_rank::serve(&mut link, place, library),
         Role::Bare {
             method, copiers, ..
         } => bare::serve(&mut link, place, *method, *copiers),
+        Role::Slices { method, .. } => slices::serve(&mut link, place, *method),
         Role::Perftest { program, test, .. } => perftest::serve(&mut link, program, test),
     };
     if let Err(error) = &served {
