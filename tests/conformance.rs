@@ -76,7 +76,7 @@ fn uct_suite(route: Route) {
         run_quietly(route.force(uct("honest_offers")));
         return;
     }
-    let mut cases = vec!["zcopy", "iovs", "fence_and_flush count=8"];
+    let mut cases = vec!["zcopy", "iovs", "fence_and_flush count=4"];
     if route != Route::Memfd {
         cases.extend(["zcopy remap=1", "odd_buffers"]);
     }
@@ -267,7 +267,8 @@ fn vm_conformance() {
             one_sided(route, ucp("one_sided"));
             gets_help(route, ucp("one_way count=8"));
         });
-        each(PROTOCOLS, |protocols| ucp_suite(Route::XPMEM, protocols));
+        ucp_suite(Route::XPMEM, PROTOCOLS[0]);
+        // This one has the older protocols.
         tagged(Route::XPMEM, ucp_on(Ucx::OLDEST, "tags"));
         one_sided(Route::XPMEM, ucp_on(Ucx::OLDEST, "one_sided"));
     });

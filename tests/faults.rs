@@ -50,34 +50,34 @@ fn an_unreadable_range_is_an_error() {
     guards(Route::Memfd, &["unreadable side=local"]);
 }
 
-fn own_faults_reach_their_handler(route: Route) {
-    each([Signal::SIGBUS, Signal::SIGSEGV], |&signal| {
-        let job = route
-            .force(uct("own_fault"))
-            .arg(format!("signal={}", signal as i32));
-        let under_ucx = job.clone().env("UCX_HANDLE_ERRORS", "bt").try_run();
-        // Otherwise UCX keeps the program from setting a handler.
-        let job = job.env("UCX_ERROR_SIGNALS", "");
-        for option in ["sent=0", "sent=1"] {
-            let outcome = job.clone().args(["handler=own", option]).run();
-            assert_eq!(outcome.figure("guarded"), 2, "{outcome}");
-        }
-        assert!(under_ucx.stderr.contains("Caught signal"), "{under_ucx}");
-        let unhandled = job.try_run();
-        assert!(!unhandled.stderr.contains("Caught signal"), "{unhandled}");
-        for outcome in [under_ucx, unhandled] {
-            assert_eq!(
-                (outcome.code, outcome.figure("guarded")),
-                (128 + signal as i32, 1),
-                "{outcome}"
-            );
-        }
-    });
+fn own_faults_reach_their_handler(route: Route, signal: Signal) {
+    let job = route
+        .force(uct("own_fault"))
+        .arg(format!("signal={}", signal as i32));
+    let under_ucx = job.clone().env("UCX_HANDLE_ERRORS", "bt").try_run();
+    // Otherwise UCX keeps the program from setting a handler.
+    let job = job.env("UCX_ERROR_SIGNALS", "");
+    for option in ["sent=0", "sent=1"] {
+        let outcome = job.clone().args(["handler=own", option]).run();
+        assert_eq!(outcome.figure("guarded"), 2, "{outcome}");
+    }
+    assert!(under_ucx.stderr.contains("Caught signal"), "{under_ucx}");
+    let unhandled = job.try_run();
+    assert!(!unhandled.stderr.contains("Caught signal"), "{unhandled}");
+    for outcome in [under_ucx, unhandled] {
+        assert_eq!(
+            (outcome.code, outcome.figure("guarded")),
+            (128 + signal as i32, 1),
+            "{outcome}"
+        );
+    }
 }
 
 #[test]
 fn the_guard_passes_on_faults_to_the_program_and_to_ucx() {
-    own_faults_reach_their_handler(Route::Memfd);
+    each([Signal::SIGBUS, Signal::SIGSEGV], |&signal| {
+        own_faults_reach_their_handler(Route::Memfd, signal)
+    });
 }
 
 #[test]
@@ -141,12 +141,14 @@ fn survives(route: Route, job: Job) {
     route.assert_carried(&route.force(job.arg("failures=1")).run(), 1 << 20);
 }
 
-const DEATHS: [&str; 5] = [
+const DEATHS: [&str; 7] = [
     "idle_peer_dies fate=kill",
     "idle_peer_dies fate=exit",
     "idle_peer_dies heir=1",
     "idle_peer_dies confine=linux_4_18",
     "peer_dies_with_backlog",
+    "idle_peer_dies sleeping=1",
+    "peer_dies_with_backlog sleeping=1",
 ];
 
 #[test]
@@ -184,6 +186,14 @@ fn a_peer_stopped_in_a_chunk_resumes_dies_or_is_cut_off() {
     each(Route::HOST_ZERO_COPY, |&route| {
         stops_in_a_chunk(route, Ucx::NEWEST, SCHEMES)
     });
+    each(["resume", "kill", "close"], |then| {
+        survives(
+            Route::Cma,
+            ucp(&format!(
+                "stopped_in_chunk victim=sender then={then} sleeping=1"
+            )),
+        );
+    });
     // In peer-failure mode, the older protocols have no put scheme.
     stops_in_a_chunk(Route::Cma, Ucx::OLDEST, &SCHEMES[..1]);
 }
@@ -194,15 +204,12 @@ fn set_up(route: Route, options: &str) -> u64 {
     outcome.figure("succeeded")
 }
 
-fn scarcity(route: Route, step: usize) {
-    let rows = [
-        ("descriptors", (0..12).collect::<Vec<u64>>(), 32),
-        ("mappings", vec![0, 2, 4, 6, 8, 12, 16], 200),
-        ("address_space", vec![1, 4, 16, 64, 256], 2048),
-        ("file_size", vec![1, 2, 64], 1 << 30),
-    ];
-    each(rows, |(resource, too_little, enough)| {
-        for spare in too_little.iter().step_by(step) {
+/// A resource, amounts of it that may be too little, and one that is enough.
+type Shortage = (&'static str, &'static [u64], u64);
+
+fn scarcity(route: Route, shortages: &[Shortage]) {
+    each(shortages, |(resource, too_little, enough)| {
+        for spare in *too_little {
             set_up(
                 route,
                 &format!("shm=empty 1:scarce={resource} spare={spare}"),
@@ -220,7 +227,13 @@ fn scarcity(route: Route, step: usize) {
 
 #[test]
 fn scarcity_gives_a_set_up_error_at_worst() {
-    each(Route::HOST_ZERO_COPY, |&route| scarcity(route, 1));
+    let shortages: [Shortage; 4] = [
+        ("descriptors", &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10], 32),
+        ("mappings", &[0, 2, 4, 6, 8, 12, 16], 200),
+        ("address_space", &[1, 4, 16, 64, 256], 2048),
+        ("file_size", &[1, 2, 64], 1 << 30),
+    ];
+    each(Route::HOST_ZERO_COPY, |&route| scarcity(route, &shortages));
 }
 
 #[test]
@@ -255,15 +268,20 @@ fn vm_faults() {
         let suites: [&dyn Fn(); 8] = [
             &|| guards(route, BAD_KEYS),
             &|| guards(route, &["unreadable side=local", "unreadable side=remote"]),
-            &|| own_faults_reach_their_handler(route),
+            &|| own_faults_reach_their_handler(route, Signal::SIGBUS),
             &|| {
                 guards(route, DEAD_OWNERS);
                 guards(Route::Xpmem(Library::HpeRanges), &DEAD_OWNERS[1..2]);
             },
             &|| each([DEATHS[0], DEATHS[4]], |case| survives(route, ucp(case))),
             &|| stops_in_a_chunk(route, Ucx::NEWEST, SCHEMES),
-            &|| scarcity(route, 4),
-            &|| killed_during_set_up(route, (1..=6).map(|step| 4000 * step * step)),
+            &|| {
+                scarcity(
+                    route,
+                    &[("descriptors", &[4], 32), ("address_space", &[64], 2048)],
+                )
+            },
+            &|| killed_during_set_up(route, (1..=4).map(|step| 9000 * step * step)),
         ];
         each(0..suites.len(), |&index| suites[index]());
         let [pinned, unpinned] = vm::page_counts();

@@ -58,13 +58,18 @@ fn mappings_are_bounded(library: Library) {
     assert!((1..=16).contains(&outcome.figure("windows")), "{outcome}");
 }
 
-fn a_neighbour_is_not_disturbed(library: Library) {
-    let route = Route::Xpmem(library);
+fn a_neighbour_is_not_disturbed() {
     let theirs = format!("library={}", Library::Open.path().unwrap().display());
-    each(["neighbour=around", "neighbour=within"], |when| {
-        route.assert_carried_large(&run_quietly(
-            route.force(ucp("neighbour").args([&theirs, *when])),
-        ));
+    let rows = [
+        (Library::Open, "around"),
+        (Library::Open, "within"),
+        (Library::Hpe, "around"),
+        (Library::Absent, "within"),
+    ];
+    each(rows, |&(ours, when)| {
+        let route = Route::Xpmem(ours);
+        let job = ucp(&format!("neighbour neighbour={when}")).arg(&theirs);
+        route.assert_carried_large(&run_quietly(route.force(job)));
     });
 }
 
@@ -100,11 +105,7 @@ fn vm_xpmem_windows_and_neighbours() {
                 })
             },
             &|| mappings_are_bounded(Library::Open),
-            &|| {
-                each([Library::Open, Library::Absent], |&library| {
-                    a_neighbour_is_not_disturbed(library)
-                })
-            },
+            &a_neighbour_is_not_disturbed,
             &a_peer_without_xpmem_is_served,
             &an_unusable_device_is_passed_over_in_silence,
         ];

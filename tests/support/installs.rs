@@ -62,6 +62,7 @@ impl Ucx {
 
 /// An MPI that can run over UCX.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::enum_variant_names)] // Their own names end so.
 pub enum Mpi {
     /// Debian's Open MPI. It runs on any [`Ucx`] through `Job::ucx`, else on Debian's.
     OpenMpi,
