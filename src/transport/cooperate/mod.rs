@@ -8,7 +8,9 @@ mod board;
 mod claim;
 mod helper;
 mod initiator;
-#[cfg(test)]
+#[cfg(all(test, loom))]
+mod models;
+#[cfg(all(test, not(loom)))]
 mod tests;
 
 pub use board::Board;

@@ -8,11 +8,13 @@
 //! what a dead sender held can be taken back.
 
 mod layout;
+#[cfg(all(test, loom))]
+mod models;
 mod pace;
 mod receiver;
 mod ring;
 mod sender;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 
 pub use layout::{Geometry, MAX_INLINE, MAX_MESSAGE};
