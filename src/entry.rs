@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_uint, c_void};
 
 use crate::ucx::boundary::shield;
-use crate::ucx::library::Library;
+use crate::ucx::library::{self, Library};
 use crate::ucx::{Status, plugin};
 
 type QueryComponents = unsafe extern "C" fn(*mut c_void, *mut c_uint) -> Status;
@@ -64,14 +64,9 @@ static CONSTRUCTOR: extern "C" fn() = register_if_passed_over;
 
 /// In a program that was linked with libuct before us, UCX's own function wins.
 extern "C" fn register_if_passed_over() {
-    // SAFETY: a look-up by a valid name. `dlerror` takes away a failure that is not the program's.
-    let first = unsafe {
-        let first = libc::dlsym(libc::RTLD_DEFAULT, c"uct_query_components".as_ptr());
-        libc::dlerror();
-        first
-    };
     shield((), || {
-        if let Some(libuct) = Library::defining(first) {
+        let first = library::global(c"uct_query_components");
+        if let Some(libuct) = first.and_then(|function| Library::defining(function)) {
             plugin::register(libuct);
         }
     });

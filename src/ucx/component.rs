@@ -76,7 +76,7 @@ pub fn register<D: Domain>(plugin: &'static Plugin, transport_name: &str) {
         table,
         size,
     };
-    let table = config::table(
+    let table = config::settings_table(
         release,
         if D::HOLDS_SETTINGS {
             settings::ALL
@@ -102,7 +102,7 @@ pub fn register<D: Domain>(plugin: &'static Plugin, transport_name: &str) {
         32,
         entry(
             c"xpshm interface",
-            ptr::from_ref(plugin.imports.uct_iface_config_table).cast(),
+            config::iface_table(plugin),
             IFACE_CONFIG_SIZE,
         ),
     );

@@ -6,10 +6,10 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
-use super::boundary::{shield, status};
+use super::boundary::{shield, status, zero};
 use super::plugin::Plugin;
 use super::release::Release;
-use super::sys::Status;
+use super::sys::{Function, Status};
 use crate::settings::{ALL, PREFIX, Setting, Settings};
 
 type Value = *mut c_char;
@@ -17,36 +17,73 @@ type Value = *mut c_char;
 /// The size of the struct that the table describes.
 pub const SIZE: usize = ALL.len() * size_of::<Value>();
 
-/// An array of `ucs_config_field_t`, which ends with a zeroed one.
-pub fn table(release: &Release, settings: &'static [Setting]) -> *const c_void {
-    let text = |text: &str| CString::new(text).expect("no NUL").into_raw() as usize;
-    let mut words = Vec::new();
-    for (index, setting) in settings.iter().enumerate() {
-        words.extend([
-            text(setting.name),
-            text(setting.default),
-            text(setting.meaning),
+/// A `ucs_config_field_t`, whose parser is five functions and their argument.
+fn field(
+    release: &Release,
+    texts: [&str; 3],
+    offset: usize,
+    parser: [Function; 5],
+    argument: Function,
+) -> Vec<usize> {
+    let texts = texts.map(|text| CString::new(text).expect("no NUL").into_raw() as usize);
+    let doc = release.parser_has_doc.then_some(zero as Function);
+    let parser = parser
+        .into_iter()
+        .chain(doc)
+        .chain([argument])
+        .map(|pointer| pointer as usize);
+    texts.into_iter().chain([offset]).chain(parser).collect()
+}
+
+/// A table ends with a zeroed field.
+fn table(fields: impl Iterator<Item = Vec<usize>>) -> *const c_void {
+    fields
+        .flatten()
+        .chain([0; 11])
+        .collect::<Vec<_>>()
+        .leak()
+        .as_ptr()
+        .cast()
+}
+
+pub fn settings_table(release: &Release, settings: &'static [Setting]) -> *const c_void {
+    let parser = [
+        parse as Function,
+        print as Function,
+        clone as Function,
+        free as Function,
+        help as Function,
+    ];
+    table(settings.iter().enumerate().map(|(index, setting)| {
+        let texts = [setting.name, setting.default, setting.meaning];
+        field(
+            release,
+            texts,
             index * size_of::<Value>(),
-        ]);
-        words.extend(
-            [
-                parse as *const (),
-                print as *const (),
-                clone as *const (),
-                free as *const (),
-                help as *const (),
-            ]
-            .map(|function| function as usize),
-        );
-        words.extend(
-            release
-                .parser_has_doc
-                .then_some(super::boundary::zero as *const () as usize),
-        );
-        words.push(ptr::from_ref(setting) as usize);
-    }
-    words.extend([0; 11]);
-    words.leak().as_ptr().cast()
+            parser,
+            ptr::from_ref(setting).cast(),
+        )
+    }))
+}
+
+/// The settings that every UCX interface has. Nested, they also answer to names without our prefix.
+pub fn iface_table(plugin: &Plugin) -> *const c_void {
+    let address = |symbol: &u8| ptr::from_ref(symbol).cast();
+    let imports = &plugin.imports;
+    let parser = [
+        address(imports.ucs_config_sscanf_table),
+        ptr::null(),
+        address(imports.ucs_config_clone_table),
+        address(imports.ucs_config_release_table),
+        address(imports.ucs_config_help_table),
+    ];
+    table(std::iter::once(field(
+        plugin.release,
+        [""; 3],
+        0,
+        parser,
+        address(imports.uct_iface_config_table),
+    )))
 }
 
 /// Has UCX read the environment and its files. It reports a wrong value itself.

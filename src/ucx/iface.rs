@@ -10,7 +10,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::rc::Rc;
-use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
 use super::boundary::{shield, status, unsupported, zero};
@@ -43,6 +43,7 @@ pub struct Iface<D: Domain> {
     has_waiting: Cell<bool>,
     /// Endpoints with requests to run, operations to complete or a failure to report.
     waiting: RefCell<VecDeque<Rc<Ep<D>>>>,
+    pub log_level: &'static AtomicU32,
     pub plugin: &'static Plugin,
     pub process: &'static Process,
     last_tick: Cell<Instant>,
@@ -142,6 +143,7 @@ pub unsafe extern "C" fn open<D: Domain>(
             polls: Cell::new(0),
             has_waiting: Cell::new(false),
             waiting: RefCell::new(VecDeque::with_capacity(16)),
+            log_level: imports.ucs_global_opts,
             plugin,
             process,
             last_tick: Cell::new(Instant::now()),

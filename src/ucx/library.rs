@@ -24,12 +24,9 @@ impl Library {
     /// The libuct that the code at `caller` uses, or else any that is loaded, whatever its name.
     pub fn libuct(caller: *const c_void) -> Option<Self> {
         let used_by = |library: Self| Self::holding(library.symbol(IN_LIBUCT)?);
-        // SAFETY: a look-up by a valid name.
-        let global =
-            || Self::holding(unsafe { libc::dlsym(libc::RTLD_DEFAULT, IN_LIBUCT.as_ptr()) });
         Self::holding(caller)
             .and_then(used_by)
-            .or_else(global)
+            .or_else(|| Self::holding(global(IN_LIBUCT)?))
             .or_else(|| loaded("libuct").find_map(used_by))
     }
 
@@ -61,12 +58,15 @@ impl Library {
 
     /// Looks in the library, and in those that it needs.
     pub fn symbol(self, name: &CStr) -> Option<*mut c_void> {
-        // SAFETY: the handle is never closed. `dlerror` is as above.
-        unsafe {
-            let address = libc::dlsym(self.0.as_ptr(), name.as_ptr());
-            libc::dlerror();
-            (!address.is_null()).then_some(address)
-        }
+        look_up(self.0.as_ptr(), name)
+    }
+
+    /// The definition that the library itself uses. A program that names one of its variables gets
+    /// a copy of it, which takes the original's place.
+    pub fn binding(self, name: &CStr) -> Option<*mut c_void> {
+        let own = self.symbol(name)?;
+        let is_global = global(IN_LIBUCT).is_none_or(|first| Some(first) == self.symbol(IN_LIBUCT));
+        global(name).filter(|_| is_global).or(Some(own))
     }
 
     /// The libucp on top of this libuct. Finding it also keeps it loaded, which it must be: libuct
@@ -114,8 +114,8 @@ impl Library {
     /// Holds the table against the built-in `self` transport, and against the interface's size.
     fn has_layout(self, release: &Release) -> bool {
         let (Some(self_tl), Some(class)) = (
-            self.symbol(c"uct_self_tl"),
-            self.symbol(c"uct_base_iface_t_class"),
+            self.binding(c"uct_self_tl"),
+            self.binding(c"uct_base_iface_t_class"),
         ) else {
             return false;
         };
@@ -134,7 +134,7 @@ impl Library {
 
     /// The registered component with a name, which is given with its terminator.
     pub fn component(self, release: &Release, name: &[u8]) -> Option<*const u8> {
-        let head = self.symbol(c"uct_components_list")?.cast::<ListLink>();
+        let head = self.binding(c"uct_components_list")?.cast::<ListLink>();
         let next = |link: &*mut ListLink| {
             // SAFETY: a circular list whose members are never freed.
             Some(unsafe { (**link).next }).filter(|&next| next != head && !next.is_null())
@@ -147,6 +147,20 @@ impl Library {
             })
             // SAFETY: if the table is wrong, this is still within the data of a loaded library.
             .find(|&component| unsafe { std::slice::from_raw_parts(component, name.len()) } == name)
+    }
+}
+
+/// The first definition in the process's global scope.
+pub fn global(name: &CStr) -> Option<*mut c_void> {
+    look_up(libc::RTLD_DEFAULT, name)
+}
+
+fn look_up(handle: *mut c_void, name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: no handle is ever closed. `dlerror` takes away a failure that is not the program's.
+    unsafe {
+        let address = libc::dlsym(handle, name.as_ptr());
+        libc::dlerror();
+        (!address.is_null()).then_some(address)
     }
 }
 

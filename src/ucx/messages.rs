@@ -24,12 +24,48 @@ pub fn add_operations(ops: &mut IfaceOps) {
 }
 
 #[inline(always)]
-fn check(id: u8, len: usize) -> Result<(), Status> {
+fn check(ep: &Ep<QueueDomain>, id: u8, len: usize) -> Result<(), Status> {
     if usize::from(id) < UCT_AM_ID_MAX && len <= MAX_MESSAGE {
         Ok(())
     } else {
-        Err(Status::INVALID_PARAM)
+        Err(refuse(ep, id, len))
     }
+}
+
+#[cold]
+fn refuse(ep: &Ep<QueueDomain>, id: u8, len: usize) -> Status {
+    let plugin = ep.iface().plugin;
+    if len > MAX_MESSAGE {
+        plugin.report(&format_args!(
+            "a message's length is {len}, and the most is {MAX_MESSAGE}"
+        ));
+    } else {
+        plugin.report(&format_args!(
+            "active message id {id} is not below {UCT_AM_ID_MAX}"
+        ));
+    }
+    Status::INVALID_PARAM
+}
+
+/// Sends what `fill` writes. See [`Sender::send`](crate::transport::queue::Sender::send).
+#[inline(always)]
+fn send(
+    ep: &Ep<QueueDomain>,
+    draft: Draft,
+    fill: impl FnOnce(Span) -> crate::Result<usize>,
+) -> Result<usize, Status> {
+    ep.send(
+        draft,
+        #[inline(always)]
+        move |buffer| {
+            let len = fill(buffer)?;
+            if ep.iface().traces() {
+                ep.iface()
+                    .trace_message(true, draft.label & !BUFFERED, buffer.part(0, len));
+            }
+            Ok(len)
+        },
+    )
 }
 
 /// The buffers of an iov. As in UCX's own shared memory, the items of an entry are contiguous.
@@ -75,13 +111,14 @@ fn send_any_short(ep: &Ep<QueueDomain>, id: u8, header: u64, payload: Span) -> R
 #[inline(always)]
 fn send_short(ep: &Ep<QueueDomain>, id: u8, header: u64, payload: Span) -> Result<(), Status> {
     let capacity = 8 + payload.len();
-    check(id, capacity)?;
+    check(ep, id, capacity)?;
     let draft = Draft {
         label: id,
         capacity,
         origin: payload.address().wrapping_sub(8),
     };
-    ep.send(
+    send(
+        ep,
         draft,
         #[inline(always)]
         move |buffer| {
@@ -125,8 +162,8 @@ unsafe extern "C" fn am_short_iov(
             }
             draft.capacity = draft.capacity.saturating_add(part.len());
         }
-        check(id, draft.capacity)?;
-        ep.send(draft, |buffer| {
+        check(ep, id, draft.capacity)?;
+        send(ep, draft, |buffer| {
             parts.try_fold(0, |at, part| {
                 copy(buffer.part(at, part.len()), part).map(|()| at + part.len())
             })
@@ -143,9 +180,10 @@ unsafe extern "C" fn am_bcopy(
     flags: c_uint,
 ) -> isize {
     length(|| {
-        check(id, 0)?;
+        check(ep, id, 0)?;
         // SAFETY: the callback writes at most `max_bcopy` bytes, which is the buffer's length.
-        let sent = ep.send(
+        let sent = send(
+            ep,
             Draft {
                 label: id | BUFFERED,
                 capacity: MAX_MESSAGE,
@@ -164,6 +202,9 @@ unsafe extern "C" fn am_bcopy(
 #[inline(always)]
 pub fn deliver(iface: &Iface<QueueDomain>, Message { label, payload }: Message) {
     let id = usize::from(label) % UCT_AM_ID_MAX;
+    if iface.traces() {
+        iface.trace_message(false, id as u8, payload);
+    }
     let handler = iface.handler(id);
     if label & BUFFERED == 0 || !iface.state.descriptors.offer(id, handler, payload) {
         // SAFETY: the payload is valid during the call. Without the descriptor flag it is not kept.

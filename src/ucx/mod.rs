@@ -26,6 +26,7 @@ mod one_sided;
 mod pending;
 mod queue;
 mod sys;
+mod trace;
 mod zcopy;
 
 pub use sys::Status;

@@ -31,10 +31,19 @@ pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_atomic_cswap64 = compare_swap::<u64> as Function;
 }
 
-/// A range that needs no more checks, and cannot fault.
+/// A range that needs no more checks, and cannot fault. Tracing is left to the other paths.
 #[inline(always)]
-fn direct(rkey: &Rkey, remote: u64, len: usize, right: u32) -> Option<Span<'_>> {
-    rkey.get().ok()?.direct(remote, len, right)
+fn direct<'a>(
+    ep: &QueueEp,
+    rkey: &'a Rkey,
+    remote: u64,
+    len: usize,
+    right: u32,
+) -> Option<Span<'a>> {
+    rkey.get()
+        .ok()
+        .filter(|_| !ep.iface().traces())?
+        .direct(remote, len, right)
 }
 
 #[inline(always)]
@@ -50,7 +59,7 @@ fn copy(
     local: Span,
     remote: u64,
 ) -> Result<(), Status> {
-    let Some(mapped) = direct(&rkey, remote, local.len(), direction.right()) else {
+    let Some(mapped) = direct(ep, &rkey, remote, local.len(), direction.right()) else {
         return copy_indirectly(ep, rkey, direction, local, remote);
     };
     count_direct(ep, local.len());
@@ -68,6 +77,7 @@ fn copy_indirectly(
     local: Span,
     remote: u64,
 ) -> Result<(), Status> {
+    ep.iface().trace_access(&direction, local.len(), remote);
     // UCP passes no key with an empty transfer.
     if local.len() == 0 {
         return Ok(());
@@ -129,7 +139,7 @@ unsafe extern "C" fn put_bcopy(
         let pack_into =
             |buffer: Span| unsafe { pack(buffer.as_ptr().cast(), argument) }.min(MAX_BCOPY);
         // How much the callback writes is not known before it has.
-        if let Some(target) = direct(&rkey, remote, MAX_BCOPY, rights::PUT) {
+        if let Some(target) = direct(ep, &rkey, remote, MAX_BCOPY, rights::PUT) {
             let len = pack_into(target);
             count_direct(ep, len);
             return Ok(len);
@@ -156,7 +166,7 @@ unsafe extern "C" fn get_bcopy(
         }
         // SAFETY: the callback reads these bytes, which cannot fault.
         let unpack_from = |buffer: Span| unsafe { unpack(argument, buffer.as_ptr().cast(), len) };
-        if let Some(source) = direct(&rkey, remote, len, rights::GET) {
+        if let Some(source) = direct(ep, &rkey, remote, len, rights::GET) {
             unpack_from(source);
             count_direct(ep, len);
             return Ok(());
@@ -205,7 +215,7 @@ fn atomic<W: Word>(
     operation: Operation,
     operand: W,
 ) -> Result<W, Status> {
-    let Some(word) = direct(&rkey, remote, size_of::<W>(), rights::ATOMIC) else {
+    let Some(word) = direct(ep, &rkey, remote, size_of::<W>(), rights::ATOMIC) else {
         return atomic_indirectly(ep, rkey, remote, operation, operand);
     };
     count_direct(ep, size_of::<W>());
@@ -224,6 +234,7 @@ fn atomic_indirectly<W: Word>(
     operation: Operation,
     operand: W,
 ) -> Result<W, Status> {
+    ep.iface().trace_access(&operation, size_of::<W>(), remote);
     let old = ep.iface().state.access.atomic(
         rkey.get()?,
         remote,

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use super::copy::CopyDomain;
@@ -27,7 +28,7 @@ macro_rules! imports {
             fn resolve(libuct: Library) -> Result<Self, String> {
                 Ok(Self { $($name: {
                     let name = CString::new(stringify!($name)).expect("an identifier");
-                    let address = libuct.symbol(&name).ok_or(concat!("a UCX without ", stringify!($name)))?;
+                    let address = libuct.binding(&name).ok_or(concat!("a UCX without ", stringify!($name)))?;
                     // SAFETY: the symbol has this type in every supported release.
                     unsafe { std::mem::transmute_copy::<Pointer, $type>(&address) }
                 },)* })
@@ -55,7 +56,12 @@ imports! {
     ucs_log_dispatch: unsafe extern "C" fn(*const c_char, c_uint, *const c_char, c_uint, *const u8, *const c_char, ...),
     uct_base_iface_t_class: &'static u8,
     uct_iface_config_table: &'static u8,
-    ucs_global_opts: &'static c_uint,
+    ucs_config_sscanf_table: &'static u8,
+    ucs_config_clone_table: &'static u8,
+    ucs_config_release_table: &'static u8,
+    ucs_config_help_table: &'static u8,
+    // It starts with the default log component, and that with its level.
+    ucs_global_opts: &'static AtomicU32,
 }
 
 pub struct Plugin {
@@ -141,10 +147,13 @@ impl Plugin {
 
     /// Explains an error in UCX's log, where the user looks for it.
     pub fn report(&self, message: &dyn std::fmt::Display) {
+        self.log(UCS_LOG_LEVEL_ERROR, message);
+    }
+
+    pub fn log(&self, level: c_uint, message: &dyn std::fmt::Display) {
         let text = CString::new(message.to_string().replace('\0', "")).unwrap_or_default();
-        // The options start with the default log component, and that with its level.
         let component = std::ptr::from_ref(self.imports.ucs_global_opts).cast();
-        if *self.imports.ucs_global_opts >= UCS_LOG_LEVEL_ERROR {
+        if self.imports.ucs_global_opts.load(Relaxed) >= level {
             let (name, format) = (c"xpshm".as_ptr(), c"xpshm: %s".as_ptr());
             // SAFETY: the format takes one string.
             unsafe {
@@ -152,7 +161,7 @@ impl Plugin {
                     name,
                     0,
                     name,
-                    UCS_LOG_LEVEL_ERROR,
+                    level,
                     component,
                     format,
                     text.as_ptr(),

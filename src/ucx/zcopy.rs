@@ -54,6 +54,7 @@ fn transfer(
     let total = parts
         .clone()
         .fold(0usize, |total, part| total.saturating_add(part.len()));
+    ep.iface().trace_access(&direction, total, remote);
     // UCP passes no key with an empty transfer.
     if total == 0 {
         return Ok(());

@@ -115,6 +115,8 @@ pub mod atomic_op {
 }
 
 pub const UCT_AM_ID_MAX: usize = 32;
+pub const UCT_AM_TRACE_TYPE_SEND: u32 = 0;
+pub const UCT_AM_TRACE_TYPE_RECV: u32 = 1;
 pub const UCT_CB_PARAM_FLAG_DESC: u32 = 1 << 0;
 pub const UCT_DEVICE_TYPE_SHM: u32 = 1;
 pub const UCT_EVENT_SEND_COMP: u32 = 1 << 0;
@@ -125,5 +127,6 @@ pub const UCT_PROGRESS_SEND: u32 = 1 << 0;
 pub const UCT_PROGRESS_RECV: u32 = 1 << 1;
 pub const UCT_SEND_FLAG_PEER_CHECK: u32 = 1 << 1;
 pub const UCS_LOG_LEVEL_ERROR: u32 = 1;
+pub const UCS_LOG_LEVEL_TRACE_DATA: u32 = 8;
 pub const UCS_MEMORY_TYPE_HOST: u32 = 0;
 pub const UCS_SYS_DEVICE_ID_UNKNOWN: u8 = 255;
