@@ -10,6 +10,7 @@ use super::ep::Ep;
 use super::iface::Iface;
 use super::sys::flags::{is_connected_field, is_reachable_field as field};
 use super::sys::{IsConnectedParams, IsReachableParams, Status};
+use super::wireup::may_connect_later;
 use crate::error::{Error, Result};
 use crate::os::host;
 use crate::transport::wire::{Address, Record, digest};
@@ -74,9 +75,9 @@ unsafe fn reach<D: Domain>(iface: &Iface<D>, device: Packed, packed: Packed) -> 
     // SAFETY: by the contract.
     let address = unsafe { unpack::<D>(device, packed) }?;
     match iface.process.directory.find(iface.process, address.process) {
-        Ok(peer) if !peer.is_alive() => Err(Error::PeerGone),
-        // It has a socket that we can see, so it will answer once it runs.
-        Ok(_) | Err(Error::NoAnswer) => Ok(()),
+        Ok(peer) if peer.is_alive() || may_connect_later(Error::PeerGone) => Ok(()),
+        Ok(_) => Err(Error::PeerGone),
+        Err(error) if may_connect_later(error) => Ok(()),
         Err(error) => {
             tracing::debug!(pid = { address.process.pid }, %error, "cannot reach a peer");
             Err(error)

@@ -12,6 +12,7 @@ use super::ep::Ep;
 use super::iface::Iface;
 use super::sys::flags::{iface, md};
 use super::sys::{Completion, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
+use super::wireup::may_connect_later;
 use super::zcopy::{self, Notice};
 use crate::error::{Error, Result};
 use crate::transport::access::Access;
@@ -137,7 +138,7 @@ impl Domain for CopyDomain {
 
     fn connect(&self, process: &'static Process, address: Address) -> Result<Link> {
         let peer = match process.directory.find(process, address.process) {
-            Err(Error::NoAnswer) => None,
+            Err(error) if may_connect_later(error) => None,
             peer => Some(peer?),
         };
         Ok(Link {

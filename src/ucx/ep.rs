@@ -57,10 +57,22 @@ impl<D: Domain> Ep<D> {
         }
     }
 
-    /// Whether an operation that keeps its place in line may go now.
+    /// Whether the error handler is yet to be called. It will purge the pending requests.
+    pub fn awaits_purge(&self) -> bool {
+        self.has_failure_to_report() && self.iface().has_error_handler()
+    }
+
+    /// Whether an operation that keeps its place in line may go now. UCP aborts if one of its own
+    /// replies fails, so until it has heard of a failure, operations are only told to wait.
     #[inline(always)]
     pub fn is_next(&self) -> Result<(), Status> {
-        self.is_working()?;
+        self.is_working().map_err(|failure| {
+            if self.awaits_purge() {
+                Status::NO_RESOURCE
+            } else {
+                failure
+            }
+        })?;
         if self.pending.is_empty() || self.dispatching.get() {
             Ok(())
         } else {
@@ -102,6 +114,9 @@ impl<D: Domain> Ep<D> {
         if self.destroyed.get() {
             return completed;
         }
+        if self.awaits_purge() {
+            self.run_each_request();
+        }
         if self.is_working().is_err() && !self.failure_reported.replace(true) {
             let iface = self.iface();
             // SAFETY: both are open.
@@ -120,6 +135,22 @@ impl<D: Domain> Ep<D> {
     /// After a failure, an error handler purges the requests. Without one they are run, to fail.
     fn runs_requests(&self) -> bool {
         !self.pending.is_empty() && (self.is_working().is_ok() || !self.iface().has_error_handler())
+    }
+
+    /// Before a purge, lets UCP's replies end: see `messages::discard_reply`. All others are refused.
+    #[cold]
+    fn run_each_request(&self) {
+        let refused = Pending::new();
+        while let Some(request) = self.pending.pop() {
+            match request.run() {
+                Ok(()) => {}
+                Err((request, Status::INPROGRESS)) => self.pending.push_front(request),
+                Err((request, _)) => refused.push_back(request),
+            }
+        }
+        while let Some(request) = refused.pop() {
+            self.pending.push_back(request);
+        }
     }
 
     fn run_request(&self) -> bool {
@@ -244,8 +275,11 @@ unsafe extern "C" fn destroy<D: Domain>(ep: *const Ep<D>) {
 
 extern "C" fn pending_add<D: Domain>(ep: &Ep<D>, request: Request, _flags: c_uint) -> Status {
     status(|| {
-        // Once it has failed, an operation that is tried again gets its error at once.
-        if ep.pending.is_empty() && (D::has_room(ep) || ep.is_working().is_err()) {
+        // Once its failure is known, an operation that is tried again gets its error at once.
+        if ep.pending.is_empty()
+            && (D::has_room(ep) || ep.is_working().is_err())
+            && !ep.awaits_purge()
+        {
             return Err(Status::BUSY);
         }
         ep.pending.push_back(request);

@@ -10,6 +10,7 @@ use super::iface::Iface;
 use super::queue::QueueDomain;
 use super::sys::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
 use super::sys::{Function, IfaceOps, Iov, PackCallback, Status};
+use super::wireup;
 use crate::os::copy::copy;
 use crate::os::span::Span;
 use crate::transport::queue::{Draft, MAX_INLINE, MAX_MESSAGE, Message};
@@ -195,13 +196,45 @@ unsafe extern "C" fn am_bcopy(
         if flags & UCT_SEND_FLAG_PEER_CHECK != 0 {
             QueueDomain::check(ep).unwrap_or_else(|error| ep.fail(error));
         }
-        sent
+        // SAFETY: as above.
+        sent.or_else(|refusal| unsafe { discard_reply(ep, id, pack, argument) }.ok_or(refusal))
+    })
+}
+
+/// UCP's replies to emulated gets, atomics and puts, in every release.
+const REPLY_IDS: [u8; 3] = [19, 21, 22];
+
+/// UCP can neither fail nor purge such a reply: it aborts, or reads fields that it never set. So one
+/// to a dead peer counts as sent. Returns its length.
+///
+/// # Safety
+/// `pack` and `argument` came together from UCX.
+#[cold]
+unsafe fn discard_reply(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    pack: PackCallback,
+    argument: *mut c_void,
+) -> Option<usize> {
+    (REPLY_IDS.contains(&id) && ep.awaits_purge()).then(|| {
+        let mut scratch = vec![0u64; MAX_MESSAGE.div_ceil(8)];
+        // SAFETY: the callback writes at most `max_bcopy` bytes.
+        unsafe { pack(scratch.as_mut_ptr().cast(), argument) }
     })
 }
 
 #[inline(always)]
-pub fn deliver(iface: &Iface<QueueDomain>, Message { label, payload }: Message) {
-    let id = usize::from(label) % UCT_AM_ID_MAX;
+pub fn deliver(iface: &Iface<QueueDomain>, message: Message) {
+    let id = usize::from(message.label) % UCT_AM_ID_MAX;
+    if id == wireup::AM_ID {
+        wireup::handle(|| call_handler(iface, id, message));
+    } else {
+        call_handler(iface, id, message);
+    }
+}
+
+#[inline(always)]
+fn call_handler(iface: &Iface<QueueDomain>, id: usize, Message { label, payload }: Message) {
     if iface.traces() {
         iface.trace_message(false, id as u8, payload);
     }

@@ -27,6 +27,7 @@ mod pending;
 mod queue;
 mod sys;
 mod trace;
+mod wireup;
 mod zcopy;
 
 pub use sys::Status;

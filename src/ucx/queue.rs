@@ -12,6 +12,7 @@ use super::ep::Ep;
 use super::iface::Iface;
 use super::sys::flags::{atomic_op, iface, md};
 use super::sys::{AtomicCaps, IfaceAttr, IfaceOps, IfaceParams, Status};
+use super::wireup::may_connect_later;
 use super::{messages, one_sided};
 use crate::error::{Error, Result};
 use crate::os::span::Span;
@@ -279,7 +280,7 @@ impl Domain for QueueDomain {
 
     fn connect(&self, process: &'static Process, address: Address) -> Result<Link> {
         let connection = match Connection::open(process, address) {
-            Err(Error::NoAnswer) => OnceCell::new(),
+            Err(error) if may_connect_later(error) => OnceCell::new(),
             connection => OnceCell::from(connection?),
         };
         Ok(Link {
