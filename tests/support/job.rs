@@ -137,8 +137,6 @@ impl Job {
             stderr: read(stderr),
             reports: Report::read_all(folder.path()),
         };
-        if vm::inside() {
-            println!("TOOK {:.1?} {}", start.elapsed(), self.words[1..].join(" "));
         assert!(!hung, "no end after {:?}: {outcome}", self.deadline);
         outcome
     }
