@@ -10,6 +10,7 @@ use nix::sys::socket::{
     UnixAddr, UnixCredentials, sockopt,
 };
 
+use super::hooks::StaticSlot;
 use crate::error::{During, Error, Result};
 
 /// A socket's name: its process's token, and a number within that process.
@@ -65,9 +66,21 @@ pub fn bind(name: Name) -> Result<OwnedFd> {
     Ok(socket)
 }
 
+/// The socket that [`is_bound`] uses. It is kept, so that asking works when descriptors have run out.
+pub fn probe() -> Result<&'static OwnedFd> {
+    static PROBE: StaticSlot<(u32, OwnedFd)> = StaticSlot::empty();
+    // A socket stays in the network namespace where it was made, which a forked child may have left.
+    if let Some((_, socket)) = PROBE.get().filter(|(pid, _)| *pid == std::process::id()) {
+        return Ok(socket);
+    }
+    let made = Box::leak(Box::new((std::process::id(), unbound()?)));
+    PROBE.set(Some(made));
+    Ok(&made.1)
+}
+
 /// Whether a socket of this network namespace has the name. Its owner notices nothing.
 pub fn is_bound(name: Name) -> Result<bool> {
-    match socket::connect(unbound()?.as_raw_fd(), &name.address()) {
+    match socket::connect(probe()?.as_raw_fd(), &name.address()) {
         Ok(()) => Ok(true),
         Err(Errno::ECONNREFUSED) => Ok(false),
         Err(errno) => Err(Error::System("looking for a socket", errno)),

@@ -9,5 +9,6 @@ pub mod hooks;
 pub mod host;
 pub mod life;
 pub mod mapping;
+pub mod pages;
 pub mod span;
 pub mod witness;

@@ -88,17 +88,19 @@ impl Access {
     }
 
     fn choose_for_range(&self, key: &RemoteKey, remote: u64, len: usize) -> Path {
+        let is_mapped = |offset| {
+            let probe = |byte: Span| {
+                let before = host::page_faults();
+                copy::copy(Span::of_mut(&mut [0]), byte)?;
+                Ok(host::page_faults() == before)
+            };
+            self.with_mapped(key, remote + offset as u64, 1, probe) == Ok(true)
+        };
+        let is_private = |offset| key.peer.has_private_page(remote + offset as u64);
         let is_reused = || {
             self.reuse
                 .borrow_mut()
-                .is_reused(key.peer.id.token, remote, len, |offset| {
-                    let probe = |byte: Span| {
-                        let before = host::page_faults();
-                        copy::copy(Span::of_mut(&mut [0]), byte)?;
-                        Ok(host::page_faults() == before)
-                    };
-                    self.with_mapped(key, remote + offset as u64, 1, probe) == Ok(true)
-                })
+                .is_reused(key.peer.id.token, remote, len, is_mapped, is_private)
         };
         match key.mappable {
             Mappable::Arena(_) => Path::Mapped,

@@ -40,7 +40,8 @@ impl RemoteKey {
         if wire.slot == NO_SLOT {
             return Err(Error::Unreachable("its table of registrations is full"));
         }
-        if wire.slot >= SLOTS {
+        // A free slot holds generation 0.
+        if wire.slot >= SLOTS || wire.generation == 0 {
             return Err(Error::Malformed("key"));
         }
         let mut key = Self::open_lent(process, wire)?;

@@ -144,6 +144,15 @@ impl Peer {
         })
     }
 
+    /// Whether a page of it is known to be anonymous, and its own.
+    pub fn has_private_page(&self, address: u64) -> bool {
+        let proc_is_ours = self.process.header.facts().proc_view != 0;
+        proc_is_ours
+            && self
+                .cma()
+                .is_ok_and(|pid| crate::os::pages::is_private(pid, address))
+    }
+
     /// After a refusal: a process can become non-dumpable, or get a seccomp filter, at any time.
     pub fn withdraw_cma(&self) {
         self.cma_withdrawn.store(true, Relaxed);

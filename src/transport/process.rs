@@ -15,6 +15,7 @@ use super::service::Service;
 use super::wire::{Address, ProcessId};
 use crate::error::{During, Error, Result};
 use crate::os::arena::Arena;
+use crate::os::datagram::{self, Name};
 use crate::os::hooks::{self, StaticSlot};
 use crate::os::mapping::Mapping;
 use crate::os::witness::Witness;
@@ -61,6 +62,7 @@ impl Process {
     fn create(settings: &Settings) -> Result<&'static Self> {
         let token = Witness::token_from(host::random());
         let secret: &'static u64 = Box::leak(Box::new(host::random()));
+        datagram::probe()?;
         let arena = Arena::new()?;
         let service = Service::bind(token)?;
         let (relay_fd, relay_inode) = service.relay()?;
@@ -127,6 +129,7 @@ impl Process {
 
     /// Whether this is the parent's state, seen from a forked child. Dropping such a thing must
     /// leave shared memory as it is.
+    #[inline]
     pub fn is_inherited(&self) -> bool {
         !Self::current().is_some_and(|current| std::ptr::eq(current, self))
     }
@@ -165,6 +168,14 @@ pub struct Block {
 }
 
 impl Block {
+    /// Wakes whoever sleeps on this block's interface.
+    pub fn wake(&self) {
+        self.process.service.wake(Name {
+            token: self.process.id.token,
+            number: self.offset,
+        });
+    }
+
     /// Leaves the first `len` bytes in place when the block is dropped.
     pub fn spare(&mut self, len: usize) {
         let len = len.next_multiple_of(host::page_size()).min(self.len);

@@ -1,6 +1,7 @@
 //! The cache of XPMEM windows, bounded in number and in pinned bytes.
 //!
-//! A window follows its owner's addresses, so nothing here is ever invalidated. But a page that was
+//! A window follows its owner's addresses, so nothing here is invalidated (but see `reuse`).
+//! But a page that was
 //! touched through it stays pinned until it is detached, so touches are counted.
 
 use super::mix;

@@ -67,6 +67,14 @@ impl Ep<CopyDomain> {
     }
 }
 
+impl Drop for CopyDomain {
+    fn drop(&mut self) {
+        if !self.access.process.is_inherited() && self.helper.close() {
+            self.block.spare(Board::BYTES);
+        }
+    }
+}
+
 impl Domain for CopyDomain {
     const NAME: &'static str = "xpshm_copy";
     const CONFIG_PREFIX: &'static CStr = c"XPSHM_COPY_";
@@ -228,6 +236,10 @@ impl Domain for CopyDomain {
 
     fn fence(ep: &Ep<Self>) {
         ep.link.fenced.set(true);
+    }
+
+    fn take_unreported(ep: &Ep<Self>) -> Status {
+        ep.link.outcome.replace(Status::OK)
     }
 
     fn notify_when_idle(ep: &Ep<Self>, completion: *mut Completion) -> Status {

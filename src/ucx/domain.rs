@@ -76,6 +76,10 @@ pub trait Domain: Sized + 'static {
     fn cancel(_: &Ep<Self>) {}
     /// Holds back later operations until those in progress are complete.
     fn fence(_: &Ep<Self>) {}
+    /// The error of an operation that had no completion to report it to, or `OK`.
+    fn take_unreported(_: &Ep<Self>) -> Status {
+        Status::OK
+    }
     /// Called only while [`Self::is_busy`]. UCX keeps `completion` valid until it is counted down.
     fn notify_when_idle(_: &Ep<Self>, _completion: *mut Completion) -> Status {
         Status::OK

@@ -313,9 +313,11 @@ extern "C" fn flush<D: Domain>(ep: &Ep<D>, flags: c_uint, completion: *mut Compl
         }
         order_stores();
         if D::is_busy(ep) {
-            Err(D::notify_when_idle(ep, completion))
-        } else {
-            Ok(())
+            return Err(D::notify_when_idle(ep, completion));
+        }
+        match D::take_unreported(ep) {
+            error if error != Status::OK && flags & UCT_FLUSH_FLAG_CANCEL == 0 => Err(error),
+            _ => Ok(()),
         }
     })
 }

@@ -88,12 +88,16 @@ impl<D: Domain> Iface<D> {
         for _ in 0..MAX_TURNS {
             let (before, turn) = (count, self.waiting.borrow().len());
             for _ in 0..turn {
-                let Some(ep) = self.waiting.borrow_mut().pop_front() else {
+                let Some(ep) = self.waiting.borrow().front().cloned() else {
                     break;
                 };
+                // It stays listed meanwhile: a flush from one of its callbacks must find it.
+                self.waiting.borrow_mut().rotate_left(1);
                 count += ep.attend();
-                if ep.stays_enlisted() {
-                    self.waiting.borrow_mut().push_back(ep);
+                if !ep.stays_enlisted() {
+                    let mut waiting = self.waiting.borrow_mut();
+                    let place = waiting.iter().rposition(|other| Rc::ptr_eq(other, &ep));
+                    place.and_then(|place| waiting.remove(place));
                 }
             }
             if count == before {
@@ -314,6 +318,10 @@ extern "C" fn progress<D: Domain>(iface: &Iface<D>) -> c_uint {
 #[inline(never)]
 extern "C" fn poll_thoroughly<D: Domain>(iface: &Iface<D>) -> c_uint {
     shield(0, || {
+        // A forked child would take its parent's messages, and help from its own old copy of memory.
+        if iface.process.is_inherited() {
+            return 0;
+        }
         let mut count = D::poll(iface);
         if iface.has_waiting.get() {
             count += iface.attend_to_endpoints();
@@ -376,6 +384,9 @@ extern "C" fn event_fd_get<D: Domain>(
 
 extern "C" fn event_arm<D: Domain>(iface: &Iface<D>, events: c_uint) -> Status {
     status(|| {
+        if iface.process.is_inherited() {
+            return Ok(());
+        }
         iface.alarm()?.reset();
         // A program that sleeps may never poll often enough for this.
         iface.tick_if_due();

@@ -10,7 +10,7 @@ use super::plugin::Plugin;
 use super::release::MdOp;
 use super::sys::flags::{UCS_MEMORY_TYPE_HOST, md, md_mem, mkey_pack};
 use super::sys::{Function, MdBase, MemDeregParams, MemRegParams, MkeyPackParams, Status};
-use crate::os::span::Span;
+use crate::os::{pages, span::Span};
 use crate::transport::process::Process;
 use crate::transport::registry::Registration;
 use crate::transport::wire::{Key, Record, rights};
@@ -274,7 +274,7 @@ unsafe extern "C" fn mkey_pack_13(
 }
 
 unsafe extern "C" fn mkey_pack_16(
-    _: &Md,
+    md: &Md,
     registration: Option<&Registration>,
     address: *const u8,
     len: usize,
@@ -293,10 +293,20 @@ unsafe extern "C" fn mkey_pack_16(
         if flags & mkey_pack::FLAG_EXPORT != 0 {
             return Status::UNSUPPORTED;
         }
-        let key = registration.key(
+        let mut key = registration.key(
             Some((address as u64, len as u64)),
             flags & mkey_pack::FLAG_INVALIDATE_RMA != 0,
         );
+        // Small operations always go through a window, and a window writes even to read-only pages:
+        // to a mapped file, or to the kernel's page of zeros. The other domain serves such memory.
+        let writes_small =
+            md.flags & md::ALLOC != 0 && key.flags & (rights::PUT | rights::ATOMIC) != 0;
+        if writes_small
+            && key.flags & Key::IN_SEGMENT != 0
+            && pages::has_read_only(key.start, key.len)
+        {
+            key.flags &= !Key::IN_SEGMENT;
+        }
         let mut bytes = [0; Key::PACKED_LEN];
         key.pack(&mut bytes);
         // SAFETY: UCX passes a buffer of the size that `query` gave.

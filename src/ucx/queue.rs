@@ -267,7 +267,9 @@ impl Domain for QueueDomain {
 
     #[cold]
     fn beat(&self) {
-        self.receiver.cool();
+        if self.receiver.cool() {
+            self.block.wake();
+        }
     }
 
     fn tick(&self) {

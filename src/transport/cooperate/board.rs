@@ -51,7 +51,12 @@ impl Board {
         }
     }
 
-    /// Closing a board frees its pages, which then read as zeros.
+    /// Returns whether a job is still on it.
+    pub(super) fn close(&self) -> bool {
+        self.0.word(0).store(0, Relaxed);
+        (0..JOBS).any(|job| self.0.word(Self::offset(job)).load(Relaxed) != 0)
+    }
+
     pub fn is_open(&self) -> bool {
         self.0.word(0).load(Relaxed) == MAGIC
     }

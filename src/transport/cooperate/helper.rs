@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::board::{Board, Cut, Description, JOBS};
 use super::claim::{self, Next};
 use crate::error::{Error, Result};
+use crate::os::datagram::Name;
 use crate::transport::access::{Access, Direction, Transfer};
 use crate::transport::counters::Counter;
 use crate::transport::key::RemoteKey;
@@ -42,6 +43,12 @@ impl Helper {
         self.board.bell().load(std::sync::atomic::Ordering::Relaxed) != self.last_bell.get()
     }
 
+    /// Returns whether the board must outlast us. An initiator whose bytes have all arrived may have
+    /// yet to see that its job is done.
+    pub fn close(&self) -> bool {
+        self.board.close()
+    }
+
     /// Frees what dead initiators left on the board. Costs system calls if there are jobs on it.
     pub fn sweep(&self, access: &Access) {
         self.board.sweep(access.process.id.token);
@@ -70,9 +77,16 @@ impl Helper {
                 claim::hand_back(word, &chunk)
             });
         let process = access.process;
-        if must_wake && let Ok(initiator) = process.directory.find(process, description.lent.owner)
-        {
-            initiator.wake(description.alarm);
+        let (owner, number) = (description.lent.owner, description.alarm);
+        if must_wake {
+            match process.directory.find(process, owner) {
+                Ok(initiator) => initiator.wake(number),
+                // That may be why the chunk went back. Its socket can still be within reach.
+                Err(_) => process.service.wake(Name {
+                    token: owner.token,
+                    number,
+                }),
+            }
         }
         true
     }

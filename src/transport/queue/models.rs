@@ -198,7 +198,13 @@ fn loom_a_receiver_that_sleeps_is_woken() {
             }
             let sender = thread::spawn(move || talker.send(2, SMALL).unwrap());
             let sleeps = world.poll(&receiver).is_empty() && receiver.arm();
-            assert!(sender.join().unwrap() || !sleeps, "the wake-up was lost");
+            // Another thread of the receiver's may go on polling.
+            world.poll(&receiver);
+            let wakes_itself = receiver.cool();
+            assert!(
+                sender.join().unwrap() || wakes_itself || !sleeps,
+                "the wake-up was lost"
+            );
         });
     }
 }

@@ -49,6 +49,7 @@ pub struct Receiver {
     polling: Cell<bool>,
     /// The last value given to the mailbox's sleep word, other than 0.
     nap: Cell<u64>,
+    heard_in_nap: Cell<bool>,
     coolings_awake: Cell<u8>,
     tails: [Cell<u64>; 32],
     batch: RefCell<Vec<u16>>,
@@ -72,6 +73,7 @@ impl Receiver {
             round: Cell::new(0),
             polling: Cell::new(false),
             nap: Cell::new(0),
+            heard_in_nap: Cell::new(false),
             coolings_awake: Cell::new(0),
             tails: std::array::from_fn(|_| Cell::new(start)),
             last_search: Cell::new(None),
@@ -131,6 +133,7 @@ impl Receiver {
     /// Returns whether the caller may sleep. If so, the sender of the next message wakes it.
     pub fn arm(&self) -> bool {
         self.nap.set((self.nap.get() + 1) | 1);
+        self.heard_in_nap.set(false);
         self.coolings_awake.set(0);
         let senders_fenced = self.mailbox.sleep().swap(self.nap.get(), Relaxed) != 0;
         // Pairs with the fence in `Sender::sees_new_nap`.
@@ -168,17 +171,16 @@ impl Receiver {
         }
         let count = work();
         self.polling.set(false);
-        // The nap ended with these messages, so further senders can save their system call.
-        if count > 0 && self.nap.get() % 2 == 1 {
-            self.nap.set(self.nap.get() + 1);
-            self.mailbox.sleep().store(self.nap.get(), Relaxed);
-        }
+        self.heard_in_nap.set(true);
         count
     }
 
     /// Call it every thousand polls or so. Lanes that were silent since the last call are from now on
     /// looked at only in their turn.
-    pub fn cool(&self) {
+    ///
+    /// It also ends a nap in which messages were handled, and then returns true: the caller must wake
+    /// whoever may still be sleeping, as their senders may not have.
+    pub fn cool(&self) -> bool {
         self.hot.set(self.heard.replace(0));
         if self.hot.get() == 0 {
             self.expected.take();
@@ -189,6 +191,12 @@ impl Receiver {
                 self.mailbox.sleep().store(0, Relaxed);
             }
         }
+        let ends_nap = self.nap.get() % 2 == 1 && self.heard_in_nap.get();
+        if ends_nap {
+            self.nap.set(self.nap.get() + 1);
+            self.mailbox.sleep().store(self.nap.get(), Relaxed);
+        }
+        ends_nap
     }
 
     #[inline(always)]

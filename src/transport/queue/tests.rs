@@ -169,7 +169,7 @@ fn nothing_is_lost_or_reordered_as_counters_and_rings_wrap() {
                     0..=2 => _ = checker.poll(),
                     3 => _ = talker.sender.review(),
                     4 => talker.sender.prepare(),
-                    5 => checker.receiver.cool(),
+                    5 => _ = checker.receiver.cool(),
                     _ => {
                         let had_room = talker.sender.has_room();
                         assert!(

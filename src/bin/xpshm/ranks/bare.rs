@@ -212,6 +212,7 @@ pub fn can_stream() -> bool {
 
 /// # Safety
 /// As for `copy_nonoverlapping`, with `to` aligned to 32 bytes.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 unsafe fn stream(from: *const u8, to: *mut u8, length: usize) -> Result<()> {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx")]
