@@ -80,6 +80,19 @@ impl<D: Domain> Ep<D> {
         }
     }
 
+    /// As [`Self::is_next`], but a message that fits is taken until the failure has been reported, as
+    /// it would have been a moment earlier.
+    #[inline(always)]
+    pub fn takes_message(&self) -> Result<(), Status> {
+        self.is_next().or_else(|refusal| {
+            if self.awaits_purge() && self.pending.is_empty() {
+                Ok(())
+            } else {
+                Err(refusal)
+            }
+        })
+    }
+
     /// The status for an operation's error. A peer that has gone takes the endpoint with it.
     #[cold]
     pub fn status_of(&self, error: Error) -> Status {

@@ -73,7 +73,7 @@ impl Ep<QueueDomain> {
         draft: Draft,
         fill: impl FnOnce(Span) -> Result<usize>,
     ) -> std::result::Result<usize, Status> {
-        self.is_next()?;
+        self.takes_message()?;
         let connection = self.connection().ok_or(Status::NO_RESOURCE)?;
         let state = &self.iface().state;
         let sent = match connection.sender.send(&state.receiver.pace, draft, fill) {
