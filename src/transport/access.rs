@@ -1,5 +1,6 @@
 //! Reading and writing a peer's memory: the choice of a path, and the copy along it.
 
+mod dense;
 mod many;
 
 use std::cell::RefCell;

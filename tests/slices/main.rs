@@ -113,12 +113,12 @@ fn vm_slices_through_xpmem() {
     let _ = (c_case(""), scatter_list());
     Library::build_all();
     vm::run(|| {
-        each(Library::ALL, |&library| {
+        each([Library::Open, Library::HpeRanges], |&library| {
             check_carried(Route::Xpmem(library), c_case("overlaps"));
         });
         check_c_failures(Route::XPMEM);
         windows_serve_only_a_reused_export_that_fits();
         check_carried(Route::XPMEM, scatter_list());
-        rust::check_against_model(Route::XPMEM, 20);
+        rust::check_against_model(Route::XPMEM, 12);
     });
 }

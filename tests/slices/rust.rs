@@ -21,13 +21,20 @@ fn initial() -> Vec<u8> {
 
 /// Lists of any order: sparse, crowded, adjacent, repeated, empty and long ranges, and both ends.
 fn draw(random: &mut fastrand::Rng) -> Vec<Range<usize>> {
-    let count = random.choice([0, 1, 7, 300, 1024, 1025, 2500]).unwrap();
+    let count = random
+        .choice([0, 1, 7, 60, 300, 1025, 2500, 17_000])
+        .unwrap();
     let width = random.choice([100, 20_000, 2 << 20, LEN]).unwrap();
     let anywhere = random.usize(..=LEN - width);
     let base = random.choice([0, anywhere, LEN - width]).unwrap();
-    let mut last = 0..0;
+    // Crowded gathers of short ranges take a path of their own.
+    let longest = match count {
+        ..10 => 3 << 20,
+        10..3000 => random.choice([600, 2500]).unwrap(),
+        _ => 60,
+    };
+    let mut last = base..base;
     let next = |_| {
-        let longest = if count < 10 { 3 << 20 } else { 600 };
         let start = match random.u8(..6) {
             0 => last.start,
             1 => last.end,

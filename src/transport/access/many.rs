@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-use super::{Access, Direction, Path, Transfer, copy_between, refused};
+use super::{Access, Direction, Path, Transfer, copy_between, dense, refused};
 use crate::error::Result;
 use crate::os::span::Span;
 use crate::os::{cma, guard, host};
@@ -13,7 +13,7 @@ use crate::transport::mix;
 use crate::transport::windows::WINDOW;
 
 /// Local bytes, and the address of their counterpart in the peer.
-type Pair<'a> = (Span<'a>, u64);
+pub type Pair<'a> = (Span<'a>, u64);
 
 /// How many ranges ahead of the copy are prefetched, and how much of each.
 const AHEAD: usize = 12;
@@ -35,8 +35,13 @@ impl Access {
             total = total.wrapping_add(local.len());
         }
         let by_cma = || {
-            cma::copy_many(key.peer.cma()?, direction, pairs.clone())
-                .map_err(|error| refused(key, error))?;
+            let pid = key.peer.cma()?;
+            let outcome = if direction == Direction::Get && dense::pays(pairs.clone()) {
+                dense::gather(pid, pairs.clone())
+            } else {
+                cma::copy_many(pid, direction, pairs.clone())
+            };
+            outcome.map_err(|error| refused(key, error))?;
             self.counters.add(Counter::Cma, total);
             Ok(())
         };
