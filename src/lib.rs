@@ -8,6 +8,9 @@ pub mod launch;
 pub mod settings;
 pub mod slices;
 
+#[cfg(all(any(test, fuzzing), not(loom)))]
+pub mod fuzzing;
+
 mod entry;
 mod error;
 mod log;

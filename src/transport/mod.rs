@@ -4,6 +4,7 @@ pub mod access;
 pub mod cooperate;
 pub mod counters;
 pub mod directory;
+pub mod header;
 pub mod key;
 pub mod peer;
 pub mod process;
@@ -13,7 +14,6 @@ pub mod wire;
 
 mod area;
 mod direct;
-mod header;
 mod report;
 mod reuse;
 mod service;

@@ -6,6 +6,8 @@
 
 mod board;
 mod claim;
+#[cfg(all(any(test, fuzzing), not(loom)))]
+pub mod fuzzing;
 mod helper;
 mod initiator;
 #[cfg(all(test, loom))]
