@@ -57,7 +57,19 @@ fn pending_requests_are_served_in_order_or_purged() {
 
 #[test]
 fn a_message_wakes_a_sleeping_receiver() {
-    on_every_queue(&["wakeup count=600"]);
+    on_every_queue(&["wakeup count=600", "arm_then_progress count=600"]);
+}
+
+#[test]
+fn a_forked_child_does_not_take_its_parents_messages() {
+    on_every_queue(&["child_progresses"]);
+}
+
+#[test]
+fn a_flush_in_a_callback_covers_that_callbacks_put() {
+    each(Route::HOST_ZERO_COPY, |&route| {
+        tagged(route, ucp("flush_in_callback"))
+    });
 }
 
 /// Each byte must count exactly once, on its route.
@@ -250,7 +262,7 @@ fn allocations_that_come_and_go_leave_few_mappings() {
 #[test]
 fn two_gibibytes_and_a_page() {
     let size = format!("size={}", (2u64 << 30) + 4096);
-    each(Route::HOST, |&route| {
+    each(Route::HOST_ZERO_COPY, |&route| {
         tagged(route, ucp("one_way count=1").arg(&size))
     });
 }

@@ -73,7 +73,7 @@ fn vm_soak() {
     cases::build();
     vm::run(|| {
         each(["y", "n"], |protocols| {
-            assert!(soak(protocols, 6, 300).xpmem > 0)
+            assert!(soak(protocols, 10, 60).xpmem > 0)
         });
         let [pinned, unpinned] = vm::page_counts();
         println!("pinned={pinned} unpinned={unpinned}");

@@ -5,7 +5,7 @@ mod support;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use support::cases::{self, run_quietly, ucp};
+use support::cases::{self, run_quietly, ucp, uct};
 use support::{Library, Route, each, setting, vm};
 
 const MIB: u64 = 1 << 20;
@@ -31,6 +31,11 @@ fn only_reused_pages_get_a_window() {
         // The self-test pins a few pages.
         assert!((vm::page_counts()[0] - before) * 4096 < MIB, "{outcome}");
     });
+}
+
+fn a_mapped_file_is_read_afresh_and_never_written() {
+    let outcome = Library::Open.offer(uct("mapped_file")).run();
+    assert_eq!(outcome.bytes().cma, outcome.figure("moved"), "{outcome}");
 }
 
 fn pinning_is_bounded(library: Library) {
@@ -97,7 +102,7 @@ fn vm_xpmem_windows_and_neighbours() {
     cases::build();
     Library::build_all();
     vm::run(|| {
-        let checks: [&dyn Fn(); 6] = [
+        let checks: [&dyn Fn(); 7] = [
             &only_reused_pages_get_a_window,
             &|| {
                 each([Library::Open, Library::HpeRanges], |&library| {
@@ -105,6 +110,7 @@ fn vm_xpmem_windows_and_neighbours() {
                 })
             },
             &|| mappings_are_bounded(Library::Open),
+            &a_mapped_file_is_read_afresh_and_never_written,
             &a_neighbour_is_not_disturbed,
             &a_peer_without_xpmem_is_served,
             &an_unusable_device_is_passed_over_in_silence,
