@@ -28,14 +28,23 @@ fn only_reused_pages_get_a_window() {
             (0, 40 * MIB),
             "{outcome}"
         );
-        // The self-test pins a few pages.
-        assert!((vm::page_counts()[0] - before) * 4096 < MIB, "{outcome}");
+        // Each probe pins a page, or up to 49 with openucx's module. Windows would pin 40 MiB.
+        assert!(
+            (vm::page_counts()[0] - before) * 4096 < 4 * MIB,
+            "{outcome}"
+        );
     });
 }
 
 fn a_mapped_file_is_read_afresh_and_never_written() {
     let outcome = Library::Open.offer(uct("mapped_file")).run();
-    assert_eq!(outcome.bytes().cma, outcome.figure("moved"), "{outcome}");
+    assert_eq!(
+        outcome.bytes().total(),
+        outcome.figure("moved"),
+        "{outcome}"
+    );
+    // The helper may map the reader's private buffer, but the reader must not map the file.
+    assert_eq!(outcome.reports[0].bytes.xpmem, 0, "{outcome}");
 }
 
 fn pinning_is_bounded(library: Library) {
