@@ -76,9 +76,14 @@ impl World {
         labels.into_inner()
     }
 
-    /// Polls twice beside the senders, and then until all that they managed to send is there.
+    /// Polls beside the senders, and then until all that they managed to send is there.
     fn collect(&self, receiver: &Receiver, senders: Vec<thread::JoinHandle<Vec<u8>>>) {
-        let mut received = [self.poll(receiver), self.poll(receiver)].concat();
+        let mut received = Vec::new();
+        for _ in 0..3 {
+            // loom would otherwise move a sender ahead of only the last of these polls.
+            thread::yield_now();
+            received.extend(self.poll(receiver));
+        }
         let sent: Vec<_> = senders
             .into_iter()
             .map(|sender| sender.join().unwrap())
