@@ -10,8 +10,9 @@ use crate::transport::wire::VERSION;
 
 /// The longest message: 16 KiB, and room for UCX's headers.
 pub const MAX_MESSAGE: usize = if cfg!(loom) { 128 } else { (16 << 10) + 64 };
-/// The longest message that shares a cache line with its header.
-pub const MAX_INLINE: usize = CACHE_LINE - 8;
+/// The longest message that lies in its slot, after the header.
+pub const MAX_INLINE: usize = SLOT - 8;
+const SLOT: usize = if cfg!(loom) { CACHE_LINE } else { APART };
 pub const MAX_SMALL_CELL: usize = SMALL_CELL - 8;
 /// The first lanes have a ring for payloads too. The others borrow cells, which bounds the memory.
 pub const WIDE_LANES: usize = 3;
@@ -87,7 +88,7 @@ impl Offsets {
             small_cells: take(small * SMALL_CELL),
             tails: take(lanes * APART),
             large_cells: take(large * LARGE_CELL),
-            slots: take(lanes * slots * CACHE_LINE),
+            slots: take(lanes * slots * SLOT),
             rings: take(lanes.min(WIDE_LANES) * RING),
             end: take(0),
         }
@@ -224,7 +225,7 @@ impl Mailbox {
     #[inline(always)]
     fn slot_offset(&self, lane: usize, count: u64) -> usize {
         let slots = self.geometry.slots;
-        self.at.slots + (lane * slots + (count as usize & (slots - 1))) * CACHE_LINE
+        self.at.slots + (lane * slots + (count as usize & (slots - 1))) * SLOT
     }
 
     #[inline(always)]

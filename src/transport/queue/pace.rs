@@ -23,6 +23,11 @@ pub struct Lines {
 
 impl Lines {
     #[inline(always)]
+    pub fn one(start: usize) -> Self {
+        Self { start, len: 1 }
+    }
+
+    #[inline(always)]
     pub fn read(self) {
         self.each(guard::prefetch_to_read);
     }

@@ -12,7 +12,7 @@ use super::pace::{ESCORTED, Lines, Pace};
 use super::ring::{self, RING};
 use crate::os::span::Span;
 use crate::os::witness::Witness;
-use crate::transport::area::{Area, fence};
+use crate::transport::area::{Area, CACHE_LINE, fence};
 
 /// The most messages taken from one lane in one poll.
 const BATCH: usize = 32;
@@ -241,11 +241,27 @@ impl Receiver {
     ) {
         let (position, len) = (header.position(), header.len());
         match header.place() {
-            Place::Inline => deliver(
-                header,
-                self.mailbox.slot(lane, self.tails[lane].get()).1,
-                handle,
-            ),
+            Place::Inline => {
+                let count = self.tails[lane].get();
+                // A slot's second line is fetched early, as a short payload is below.
+                if 8 + len > CACHE_LINE {
+                    let next = self.mailbox.slot_address(lane, count.wrapping_add(1));
+                    Lines::one(self.mailbox.slot_address(lane, count) + CACHE_LINE).read();
+                    if streaming {
+                        Lines {
+                            start: next,
+                            len: 8 + len,
+                        }
+                        .read();
+                    }
+                    self.expected.set(if streaming {
+                        Lines::default()
+                    } else {
+                        Lines::one(next + CACHE_LINE)
+                    });
+                }
+                deliver(header, self.mailbox.slot(lane, count).1, handle);
+            }
             Place::Ring if lane < WIDE_LANES && position < RING => {
                 let (start, end) = (self.mailbox.ring_address(lane), ring::end_of(position, len));
                 let (this, next) = (
@@ -269,16 +285,9 @@ impl Receiver {
                         let slot = self
                             .mailbox
                             .slot_address(lane, self.tails[lane].get().wrapping_add(1));
-                        [
-                            this,
-                            Lines {
-                                start: slot,
-                                len: 1,
-                            },
-                            next,
-                        ]
-                        .into_iter()
-                        .for_each(Lines::read);
+                        [this, Lines::one(slot), next]
+                            .into_iter()
+                            .for_each(Lines::read);
                     }
                     (true, false) => {}
                 }

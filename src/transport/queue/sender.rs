@@ -171,7 +171,7 @@ impl Sender {
         let count = self.head.get();
         let (word, inline) = self.mailbox.slot(lane, count);
         let filled = fill(buffer).and_then(|len| match len {
-            // It turned out small, and one cache line reaches the receiver sooner than two.
+            // It turned out small, and reaches the receiver sooner in the slot.
             ..=MAX_INLINE => {
                 copy::copy(inline.part(0, len), buffer.part(0, len)).map(|()| (Place::Inline, len))
             }
@@ -224,18 +224,29 @@ impl Sender {
             },
             _ => Lines::default(),
         };
+        let in_slot = if header.place() == Place::Inline {
+            8 + header.len()
+        } else {
+            8
+        };
         let streaming = pace.send(&self.run);
         if streaming {
             Lines {
                 start: self
                     .mailbox
                     .slot_address(lane, head.wrapping_add(SLOTS_AHEAD)),
-                len: 1,
+                len: in_slot,
             }
             .own();
             payload(1, 2 * ESCORTED).own();
         } else if extent <= ESCORTED {
-            pace.expect_reply_in(self.mailbox.slot_address(lane, head), payload(0, ESCORTED));
+            let slot = self.mailbox.slot_address(lane, head);
+            let rest = if in_slot > CACHE_LINE {
+                Lines::one(slot + CACHE_LINE)
+            } else {
+                payload(0, ESCORTED)
+            };
+            pace.expect_reply_in(slot, rest);
         }
         Sent {
             len: header.len(),
