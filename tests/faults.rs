@@ -121,7 +121,8 @@ fn a_half_written_message_holds_up_nobody_else() {
         }
     });
     // The dead sender holds the only buffer.
-    uct("half_written fate=kill UCX_XPSHM_LANES=0 UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=1").run();
+    let job = uct("half_written fate=kill UCX_XPSHM_LANES=0 UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=1");
+    assert!(job.run().bytes().queue > 0);
 }
 
 const DEAD_OWNERS: &[&str] = &[
