@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::distance;
 use super::lineup::{Contender, Entrant};
 use super::progress::Progress;
-use super::results::{Cost, Point};
+use super::results::{Cost, Flights, Point};
 use super::tools::Tools;
 use crate::ranks::carried::Carried;
 use crate::ranks::job::Timing;
@@ -52,13 +53,15 @@ impl Record {
     }
 }
 
+/// Each contender's record, and for each point and round the flight of a cache line.
 pub fn measure(
     contenders: &[Contender],
     points: &[Point],
     tools: &Tools,
     effort: Effort,
     progress: &mut Progress,
-) -> Result<Vec<Record>> {
+) -> Result<(Vec<Record>, Vec<Flights>)> {
+    let mut flights = vec![Flights::new(); points.len()];
     let blank = Record {
         times: vec![Vec::new(); points.len()],
         ..Record::default()
@@ -93,6 +96,7 @@ pub fn measure(
                 player.settle(point, &mut iterations[index])?;
             }
             for round in 0..effort.rounds {
+                flights[index].push(distance::line_flight());
                 for who in order(launch * effort.rounds + round, contenders.len()) {
                     let time = players[who].take_turn(point, &mut iterations[who][index])?;
                     players[who].record.times[index].push(time);
@@ -102,7 +106,7 @@ pub fn measure(
         }
         finish(players)?;
     }
-    Ok(records)
+    Ok((records, flights))
 }
 
 /// Each contender takes each place in turn, and every other cycle runs backwards.

@@ -1,6 +1,7 @@
 //! `xpshm bench`: the plugin beside its rivals, on this node.
 
 mod cases;
+mod distance;
 mod lineup;
 mod measure;
 mod noise;
@@ -251,16 +252,19 @@ fn run_case(
         let idle_peers = points[0].idle_peers.unwrap_or(0);
         let contenders = lineup::contenders(case.setup, idle_peers, tools, &tuning)?;
         let effort = args.effort_for(case, &points);
-        let records = measure::measure(&contenders, &points, tools, effort, progress)?;
+        let (records, flights) = measure::measure(&contenders, &points, tools, effort, progress)?;
         let everyone = || contenders.iter().zip(&records);
 
         result.ranks = contenders[0].ranks();
         result.against = contenders[1..].iter().map(|c| c.name.clone()).collect();
-        for (index, point) in points.into_iter().enumerate() {
+        for (index, (point, line_flight_ns)) in points.into_iter().zip(flights).enumerate() {
             let times: Vec<_> = everyone()
                 .map(|(who, record)| (&*who.name, who.role, &*record.times[index]))
                 .collect();
-            result.rows.push(Row::new(point, &times));
+            result.rows.push(Row {
+                line_flight_ns,
+                ..Row::new(point, &times)
+            });
         }
         result.rows.sort_by_key(|row| row.point.operation);
         for (who, record) in everyone().filter(|(_, record)| !record.costs.is_empty()) {

@@ -94,7 +94,11 @@ pub struct Row {
     pub ratio: f64,
     /// Every turn's time per message. Equal indexes are one round.
     pub samples_ns: BTreeMap<String, Vec<f64>>,
+    pub line_flight_ns: Flights,
 }
+
+/// Before each round, the time that a store took to reach the other core.
+pub type Flights = Vec<Option<f64>>;
 
 impl Row {
     /// From each contender's seconds per message in each round: the plugin first, then a rival.
@@ -121,6 +125,7 @@ impl Row {
             ratio: ratios[fastest].median,
             ratios,
             samples_ns,
+            line_flight_ns: Flights::new(),
         }
     }
 }
