@@ -384,7 +384,10 @@ pub fn mailbox(bytes: &[u8]) -> bool {
                 let offset = input.place_in(&words, len);
                 input.damage_word(&words, offset);
             }
-            12 => drop((receiver.arm(), receiver.focus(), receiver.looks_idle())),
+            12 => {
+                let _ = (receiver.arm(), receiver.focus(), receiver.looks_idle());
+                delivered += receiver.poll_watched(handle).unwrap_or(0);
+            }
             13 => {
                 receiver.cool();
                 sender.prepare();

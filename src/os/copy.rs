@@ -7,12 +7,14 @@ use super::guard::{self, CopyRoutine, Routines, VECTOR_MIN};
 use super::span::Span;
 use crate::error::{Error, Result};
 
+const CACHE_LINE: usize = 64;
 /// From here on, writing whole cache lines without fetching them first is worth a slower start.
 const LONG_MIN: usize = 1024;
 
 struct Engine {
     routines: Routines,
     streaming_min: usize,
+    has_distant_caches: bool,
 }
 
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
@@ -28,6 +30,7 @@ static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
             .expect("the last set runs on every CPU"),
         // Source and target together then overflow the cache. A huge cache is shared by many cores.
         streaming_min: (cache / 2).clamp(4 << 20, 16 << 20),
+        has_distant_caches: guard::has_distant_caches(),
     }
 });
 
@@ -35,6 +38,30 @@ static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
 #[inline(always)]
 pub fn copy(target: Span, source: Span) -> Result<()> {
     copy_part(target, source, source.len())
+}
+
+/// Where a copy leaves its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Cache,
+    Memory,
+}
+
+/// Whether [`Reach::Memory`] can be the sooner on this processor.
+#[inline]
+pub fn has_distant_caches() -> bool {
+    ENGINE.has_distant_caches
+}
+
+/// As [`copy`], to where the reader gets the bytes soonest.
+#[inline(always)]
+pub fn copy_for(reach: Reach, target: Span, source: Span) -> Result<()> {
+    let total = if reach == Reach::Memory {
+        usize::MAX
+    } else {
+        source.len()
+    };
+    copy_part(target, source, total)
 }
 
 /// Copies one part of a transfer of `total` bytes.
@@ -53,9 +80,13 @@ pub fn copy_part(target: Span, source: Span, total: usize) -> Result<()> {
 }
 
 /// Gets sole ownership of the cache lines of mapped memory, whose contents are lost.
+///
+/// A store to each line does it fastest. Prefetches are dropped once a few are under way.
 pub fn take_over(lines: Span) {
-    // SAFETY: the span may be written, and is mapped.
-    unsafe { guard::overwrite(lines.as_ptr(), lines.len()) };
+    for offset in (0..lines.len()).step_by(CACHE_LINE) {
+        // SAFETY: the span may be written, and is mapped.
+        unsafe { lines.as_ptr().add(offset).write_volatile(0) };
+    }
 }
 
 #[inline(always)]

@@ -63,6 +63,15 @@ impl Mapping {
         unsafe { AtomicU64::from_ptr(self.span().part(offset & !7, 8).as_ptr().cast()) }
     }
 
+    /// As [`Self::word`], with the `len` bytes that follow it.
+    #[inline]
+    pub fn record(&self, offset: usize, len: usize) -> (&AtomicU64, Span<'_>) {
+        let whole = self.span().part(offset & !7, 8 + len);
+        // SAFETY: in bounds and aligned, and every process treats it as an atomic.
+        let word = unsafe { AtomicU64::from_ptr(whole.as_ptr().cast()) };
+        (word, whole.part(8, len))
+    }
+
     /// The 32-bit word at a byte offset, which is rounded down to a multiple of 4.
     #[inline]
     pub fn half_word(&self, offset: usize) -> &AtomicU32 {

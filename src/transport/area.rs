@@ -63,6 +63,10 @@ mod model {
             &self.0.1[offset / 8]
         }
 
+        pub fn record(&self, offset: usize, len: usize) -> (&AtomicU64, Span<'_>) {
+            (self.word(offset), self.span().part(offset + 8, len))
+        }
+
         pub fn span(&self) -> Span<'_> {
             self.0.0.span()
         }

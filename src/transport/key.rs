@@ -125,6 +125,11 @@ impl RemoteKey {
             .then(|| header.announce_write(self.wire.slot, self.peer.our_witness, process.id.token))
     }
 
+    /// Makes [`Self::direct`] find nothing.
+    pub fn forgo_direct(&mut self) {
+        self.direct = None;
+    }
+
     /// A range in our own address space, if it is in the peer's arena and the key allows its use.
     #[inline(always)]
     pub fn direct(&self, address: u64, len: usize, right: u32) -> Option<Span<'_>> {

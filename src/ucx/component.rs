@@ -9,7 +9,7 @@ use super::domain::Domain;
 use super::plugin::Plugin;
 use super::sys::flags::{UCS_SYS_DEVICE_ID_UNKNOWN, UCT_DEVICE_TYPE_SHM, UCT_INVALID_RKEY};
 use super::sys::{ConfigEntry, Function, IFACE_CONFIG_SIZE, ListLink, Status};
-use super::{config, iface, md};
+use super::{config, iface, md, trace};
 use crate::error::Error;
 use crate::settings;
 use crate::transport::key::RemoteKey;
@@ -172,7 +172,7 @@ impl Rkey {
 }
 
 unsafe extern "C" fn rkey_unpack_13<D: Domain>(
-    _: Component,
+    component: Component,
     packed: *const u8,
     rkey: *mut Rkey,
     handle: *mut *mut c_void,
@@ -180,12 +180,16 @@ unsafe extern "C" fn rkey_unpack_13<D: Domain>(
     status(|| {
         // SAFETY: UCX passes what a peer's `mkey_pack` wrote.
         let wire = unsafe { read_record::<Key>(packed, None) }?;
-        let key = match RemoteKey::open(Process::current().ok_or(Status::UNREACHABLE)?, wire) {
+        let mut key = match RemoteKey::open(Process::current().ok_or(Status::UNREACHABLE)?, wire) {
             Ok(key) if D::serves(&key) => key,
             Err(malformed @ Error::Malformed(_)) => return Err(malformed.into()),
             // UCP then sends the bytes as messages. Any other status can make it abort.
             _ => return Err(Status::UNREACHABLE),
         };
+        // The shortest path does not ask whether to trace.
+        if trace::is_on(component.plugin().imports.ucs_global_opts) {
+            key.forgo_direct();
+        }
         // SAFETY: UCX passes two places for the answer.
         unsafe { (*rkey, *handle) = (Rkey(Box::into_raw(Box::new(key))), ptr::null_mut()) };
         Ok(())

@@ -194,6 +194,11 @@ impl Domain for CopyDomain {
         !ep.link.in_progress.borrow().is_empty()
     }
 
+    #[inline(always)]
+    fn is_flushed(ep: &Ep<Self>) -> bool {
+        !ep.is_enlisted() && ep.link.outcome.get() == Status::OK
+    }
+
     fn advance(ep: &Ep<Self>) -> usize {
         ep.settle();
         let link = &ep.link;

@@ -20,24 +20,28 @@ pub struct Cost {
 /// The cost of an operation, which UCP's new protocols go by. Without one, the interface's own
 /// figures, by which UCP picks transports and its old protocols switch to rendezvous.
 pub fn of_queue(operation: Option<u32>) -> Cost {
-    let (overhead, latency) = match operation {
-        Some(ep_op::AM_BCOPY | ep_op::AM_ZCOPY) => (10e-9, 60e-9),
-        Some(_) => (5e-9, 60e-9),
+    let (overhead, latency, bandwidth) = match operation {
+        // All three kinds of message take one copy, but UCP adds one of its own to all but `am_zcopy`.
+        // An overhead that outweighs it leaves to `am_short` all that fits, and makes `am_zcopy`
+        // the choice for the fragments of the rest.
+        Some(ep_op::AM_ZCOPY) => (1.7e-6, 60e-9, 20e9),
+        Some(ep_op::AM_BCOPY) => (1.75e-6, 60e-9, 20e9),
+        Some(_) => (5e-9, 60e-9, 20e9),
         // Given any latency, the old protocols use rendezvous for all that outgrows one message. So
         // it is counted as the overhead of both ends, which ranks us between `self` and `posix`.
-        None => (30e-9, 0.0),
+        None => (30e-9, 0.0, 20e9),
     };
     Cost {
         overhead,
         latency,
-        bandwidth: 20e9,
+        bandwidth,
     }
 }
 
-/// As [`of_queue`]. UCP takes eager copies to run at 5 to 7 GB/s, where the queue does 15 to 40, so
-/// the true start-up cost of a microsecond would bring in rendezvous far too early. These figures
-/// put the switch where the two were measured to meet: about 30 KiB for mapped memory, and 170 KiB
-/// for `process_vm_*`. The old protocols get only to 80 KiB, as more would rank us below knem.
+/// As [`of_queue`]. UCP takes eager messages to run at 3 GB/s, where the queue does 7 to 40, so the
+/// true start-up cost of a microsecond would bring in rendezvous far too early. These figures put
+/// the switch where the two were measured to meet: about 30 KiB for mapped memory, and 100 KiB for
+/// `process_vm_*`. The old protocols get only to 80 KiB, as more would rank us below knem.
 pub fn of_zcopy(has_xpmem: bool, operation: Option<u32>) -> Cost {
     let (overhead, latency, bandwidth) = match (has_xpmem, operation) {
         (true, Some(_)) => (4e-6, 60e-9, 40e9),

@@ -41,7 +41,11 @@ pub trait Domain: Sized + 'static {
     fn block(&self) -> &Block;
     /// Returns how much was done.
     fn poll(iface: &Iface<Self>) -> usize;
-    /// After a poll that found nothing: how many more may be left to [`Self::looks_idle`].
+    /// Does what [`Self::looks_idle`] has seen, and counts it. `None` leaves that to [`Self::poll`].
+    fn poll_briefly(_: &Iface<Self>) -> Option<usize> {
+        None
+    }
+    /// After a poll: how many more may be left to [`Self::looks_idle`] and [`Self::poll_briefly`].
     fn glances(&self) -> u32;
     /// A quick look at the words where work is most likely to show.
     fn looks_idle(&self) -> bool;
@@ -63,6 +67,10 @@ pub trait Domain: Sized + 'static {
     /// Whether operations are still to complete.
     fn is_busy(_: &Ep<Self>) -> bool {
         false
+    }
+    /// Whether a flush has nothing to wait for, and nothing to report.
+    fn is_flushed(_: &Ep<Self>) -> bool {
+        true
     }
     /// Completes what has finished, and counts it.
     fn advance(_: &Ep<Self>) -> usize {

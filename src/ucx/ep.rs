@@ -57,6 +57,12 @@ impl<D: Domain> Ep<D> {
         }
     }
 
+    /// Whether it works, and has no pending requests to go first.
+    #[inline(always)]
+    pub fn is_unhindered(&self) -> bool {
+        self.failure.get() == Status::OK && self.pending.is_empty()
+    }
+
     /// Whether the error handler is yet to be called. It will purge the pending requests.
     pub fn awaits_purge(&self) -> bool {
         self.has_failure_to_report() && self.iface().has_error_handler()
@@ -109,6 +115,12 @@ impl<D: Domain> Ep<D> {
             self.failure.set(error.into());
             self.enlist();
         }
+    }
+
+    /// It is while operations are in progress.
+    #[inline(always)]
+    pub fn is_enlisted(&self) -> bool {
+        self.enlisted.get()
     }
 
     pub fn enlist(&self) {
@@ -318,6 +330,19 @@ unsafe extern "C" fn pending_purge<D: Domain>(
 }
 
 extern "C" fn flush<D: Domain>(ep: &Ep<D>, flags: c_uint, completion: *mut Completion) -> Status {
+    if flags == 0 && ep.is_unhindered() && shield(false, || D::is_flushed(ep)) {
+        order_stores();
+        return Status::OK;
+    }
+    flush_thoroughly(ep, flags, completion)
+}
+
+#[inline(never)]
+extern "C" fn flush_thoroughly<D: Domain>(
+    ep: &Ep<D>,
+    flags: c_uint,
+    completion: *mut Completion,
+) -> Status {
     status(|| {
         if flags & UCT_FLUSH_FLAG_CANCEL != 0 {
             D::cancel(ep);

@@ -308,9 +308,27 @@ unsafe extern "C" fn query_v2_22<D: Domain>(iface: &Iface<D>, attr: *mut IfaceAt
 /// Most calls find nothing, and only look at a word or two.
 extern "C" fn progress<D: Domain>(iface: &Iface<D>) -> c_uint {
     let glances = iface.glances.get();
-    if glances > 0 && shield(false, || iface.state.looks_idle()) {
-        iface.glances.set(glances - 1);
-        return 0;
+    if glances == 0 {
+        return poll_thoroughly(iface);
+    }
+    iface.glances.set(glances - 1);
+    if shield(false, || iface.state.looks_idle()) {
+        0
+    } else {
+        poll_briefly(iface)
+    }
+}
+
+#[inline(never)]
+extern "C" fn poll_briefly<D: Domain>(iface: &Iface<D>) -> c_uint {
+    if !iface.process.is_inherited()
+        && let Some(count) = shield(
+            Some(0),
+            #[inline(always)]
+            || D::poll_briefly(iface),
+        )
+    {
+        return count as c_uint;
     }
     poll_thoroughly(iface)
 }
@@ -327,7 +345,7 @@ extern "C" fn poll_thoroughly<D: Domain>(iface: &Iface<D>) -> c_uint {
             count += iface.attend_to_endpoints();
         }
         let mut polls = iface.polls.get() + 1;
-        let glances = if count > 0 || iface.has_waiting.get() {
+        let glances = if iface.has_waiting.get() {
             0
         } else {
             iface.state.glances().min(POLLS_PER_BEAT / 4)

@@ -9,9 +9,9 @@ use super::ep::Ep;
 use super::iface::Iface;
 use super::queue::QueueDomain;
 use super::sys::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
-use super::sys::{Function, IfaceOps, Iov, PackCallback, Status};
+use super::sys::{AmHandler, Completion, Function, IfaceOps, Iov, PackCallback, Status};
 use super::wireup;
-use crate::os::copy::copy;
+use crate::os::copy::{Reach, copy_for};
 use crate::os::span::Span;
 use crate::transport::queue::{Draft, MAX_INLINE, MAX_MESSAGE, Message};
 
@@ -21,6 +21,7 @@ const BUFFERED: u8 = 1 << 7;
 pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_am_short = am_short as Function;
     ops.ep_am_short_iov = am_short_iov as Function;
+    ops.ep_am_zcopy = am_zcopy as Function;
     ops.ep_am_bcopy = am_bcopy as Function;
 }
 
@@ -85,6 +86,7 @@ pub unsafe fn spans<'a>(iov: *const Iov, count: usize) -> impl Iterator<Item = S
     })
 }
 
+/// Each of these three takes the messages that it can send in the fewest steps, and passes on the rest.
 unsafe extern "C" fn am_short(
     ep: &Ep<QueueDomain>,
     id: u8,
@@ -93,48 +95,98 @@ unsafe extern "C" fn am_short(
     len: c_uint,
 ) -> Status {
     // SAFETY: UCX lends us the payload for the call.
-    let payload = unsafe { Span::new(payload, len as usize) };
-    status(move || {
-        // The same code twice: here the compiler drops all that a small message does not need.
-        if 8 + payload.len() <= MAX_INLINE && ep.has_slot_at_hand() {
-            send_short(ep, id, header, payload)
-        } else {
-            send_any_short(ep, id, header, payload)
-        }
-    })
+    unsafe { send_short::<MAX_INLINE>(ep, id, header, payload, len, am_short_in_ring) }
 }
 
 #[inline(never)]
-fn send_any_short(ep: &Ep<QueueDomain>, id: u8, header: u64, payload: Span) -> Result<(), Status> {
-    send_short(ep, id, header, payload)
+unsafe extern "C" fn am_short_in_ring(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: as above.
+    unsafe { send_short::<MAX_MESSAGE>(ep, id, header, payload, len, am_short_anyhow) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn am_short_anyhow(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: as above.
+    let payload = unsafe { Span::new(payload, len as usize) };
+    status(|| {
+        check(ep, id, 8 + payload.len())?;
+        let reach = ep.reach_for(8 + payload.len());
+        send(ep, short_draft(id, payload), |buffer| {
+            fill_short(reach, buffer, header, payload)
+        })
+        .map(drop)
+    })
+}
+
+type AmShort = unsafe extern "C" fn(&Ep<QueueDomain>, u8, u64, *const u8, c_uint) -> Status;
+
+/// # Safety
+/// `len` bytes at `payload` are lent for the call.
+#[inline(always)]
+unsafe fn send_short<const MOST: usize>(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+    otherwise: AmShort,
+) -> Status {
+    if 8 + len as usize <= MOST
+        && usize::from(id) < UCT_AM_ID_MAX
+        && let Some(connection) = ep.clear_way()
+    {
+        // SAFETY: by the contract.
+        let payload = unsafe { Span::new(payload, len as usize) };
+        return status(
+            #[inline(always)]
+            move || {
+                let reach = ep.reach_for(8 + payload.len());
+                ep.send_over(
+                    connection,
+                    short_draft(id, payload),
+                    #[inline(always)]
+                    move |buffer| fill_short(reach, buffer, header, payload),
+                )
+                .map(drop)
+            },
+        );
+    }
+    // SAFETY: the same arguments.
+    unsafe { otherwise(ep, id, header, payload, len) }
 }
 
 #[inline(always)]
-fn send_short(ep: &Ep<QueueDomain>, id: u8, header: u64, payload: Span) -> Result<(), Status> {
-    let capacity = 8 + payload.len();
-    check(ep, id, capacity)?;
-    let draft = Draft {
+fn short_draft(id: u8, payload: Span) -> Draft {
+    Draft {
         label: id,
-        capacity,
+        capacity: 8 + payload.len(),
         origin: payload.address().wrapping_sub(8),
+    }
+}
+
+#[inline(always)]
+fn fill_short(reach: Reach, buffer: Span, header: u64, payload: Span) -> crate::Result<usize> {
+    // SAFETY: the buffer is ours, and starts with these 8 bytes.
+    unsafe {
+        buffer
+            .part(0, 8)
+            .as_ptr()
+            .cast::<u64>()
+            .write_unaligned(header)
     };
-    send(
-        ep,
-        draft,
-        #[inline(always)]
-        move |buffer| {
-            // SAFETY: the buffer is ours, and starts with these 8 bytes.
-            unsafe {
-                buffer
-                    .part(0, 8)
-                    .as_ptr()
-                    .cast::<u64>()
-                    .write_unaligned(header)
-            };
-            copy(buffer.part(8, payload.len()), payload).map(|()| capacity)
-        },
-    )
-    .map(drop)
+    copy_for(reach, buffer.part(8, payload.len()), payload).map(|()| 8 + payload.len())
 }
 
 unsafe extern "C" fn am_short_iov(
@@ -143,34 +195,68 @@ unsafe extern "C" fn am_short_iov(
     iov: *const Iov,
     count: usize,
 ) -> Status {
+    // SAFETY: UCX lends us the buffers for the call.
+    status(|| send_parts(ep, id, 0, unsafe { spans(iov, count) }))
+}
+
+/// It copies, and is complete when it returns. But unlike in `am_bcopy` the copy is ours, so we
+/// choose its alignment and its instructions.
+unsafe extern "C" fn am_zcopy(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    header: *const u8,
+    header_len: c_uint,
+    iov: *const Iov,
+    count: usize,
+    flags: c_uint,
+    _: *mut Completion,
+) -> Status {
+    // SAFETY: UCX lends us the buffers for the call.
+    let parts =
+        unsafe { std::iter::once(Span::new(header, header_len as usize)).chain(spans(iov, count)) };
     status(|| {
-        // SAFETY: UCX lends us the buffers for the call.
-        let mut parts = unsafe { spans(iov, count) };
-        let (mut draft, mut longest) = (
-            Draft {
-                label: id,
-                capacity: 0,
-                origin: 0,
-            },
-            0,
-        );
-        for part in parts.clone() {
-            if part.len() > longest {
-                (longest, draft.origin) = (
-                    part.len(),
-                    part.address().wrapping_sub(draft.capacity as u64),
-                );
-            }
-            draft.capacity = draft.capacity.saturating_add(part.len());
-        }
-        check(ep, id, draft.capacity)?;
-        send(ep, draft, |buffer| {
-            parts.try_fold(0, |at, part| {
-                copy(buffer.part(at, part.len()), part).map(|()| at + part.len())
-            })
-        })
-        .map(drop)
+        let sent = send_parts(ep, id, BUFFERED, parts);
+        check_peer_if_asked(ep, flags);
+        sent
     })
+}
+
+/// This is how UCP's keep-alive asks.
+#[inline(always)]
+fn check_peer_if_asked(ep: &Ep<QueueDomain>, flags: c_uint) {
+    if flags & UCT_SEND_FLAG_PEER_CHECK != 0 {
+        QueueDomain::check(ep).unwrap_or_else(|error| ep.fail(error));
+    }
+}
+
+#[inline(always)]
+fn send_parts<'a>(
+    ep: &Ep<QueueDomain>,
+    id: u8,
+    mark: u8,
+    mut parts: impl Iterator<Item = Span<'a>> + Clone,
+) -> Result<(), Status> {
+    let mut draft = Draft {
+        label: id | mark,
+        capacity: 0,
+        origin: 0,
+    };
+    let mut longest = 0;
+    for part in parts.clone() {
+        if part.len() > longest {
+            longest = part.len();
+            draft.origin = part.address().wrapping_sub(draft.capacity as u64);
+        }
+        draft.capacity = draft.capacity.saturating_add(part.len());
+    }
+    check(ep, id, draft.capacity)?;
+    let reach = ep.reach_for(draft.capacity);
+    send(ep, draft, |buffer| {
+        parts.try_fold(0, |at, part| {
+            copy_for(reach, buffer.part(at, part.len()), part).map(|()| at + part.len())
+        })
+    })
+    .map(drop)
 }
 
 unsafe extern "C" fn am_bcopy(
@@ -182,20 +268,15 @@ unsafe extern "C" fn am_bcopy(
 ) -> isize {
     length(|| {
         check(ep, id, 0)?;
+        let draft = Draft {
+            label: id | BUFFERED,
+            capacity: MAX_MESSAGE,
+            origin: 0,
+        };
         // SAFETY: the callback writes at most `max_bcopy` bytes, which is the buffer's length.
-        let sent = send(
-            ep,
-            Draft {
-                label: id | BUFFERED,
-                capacity: MAX_MESSAGE,
-                origin: 0,
-            },
-            |buffer| Ok(unsafe { pack(buffer.as_ptr().cast(), argument) }),
-        );
-        // This is how UCP's keep-alive asks.
-        if flags & UCT_SEND_FLAG_PEER_CHECK != 0 {
-            QueueDomain::check(ep).unwrap_or_else(|error| ep.fail(error));
-        }
+        let fill = |buffer: Span| Ok(unsafe { pack(buffer.as_ptr().cast(), argument) });
+        let sent = send(ep, draft, fill);
+        check_peer_if_asked(ep, flags);
         // SAFETY: as above.
         sent.or_else(|refusal| unsafe { discard_reply(ep, id, pack, argument) }.ok_or(refusal))
     })
@@ -225,7 +306,20 @@ unsafe fn discard_reply(
 
 #[inline(always)]
 pub fn deliver(iface: &Iface<QueueDomain>, message: Message) {
-    let id = usize::from(message.label) % UCT_AM_ID_MAX;
+    let id = usize::from(message.label);
+    if id < UCT_AM_ID_MAX && id != wireup::AM_ID && !iface.traces() {
+        call_in_place(iface.handler(id), message.payload);
+    } else {
+        deliver_any(iface, message.label, message.payload);
+    }
+}
+
+#[inline(never)]
+fn deliver_any(iface: &Iface<QueueDomain>, label: u8, payload: Span) {
+    let (id, message) = (
+        usize::from(label) % UCT_AM_ID_MAX,
+        Message { label, payload },
+    );
     if id == wireup::AM_ID {
         wireup::handle(|| call_handler(iface, id, message));
     } else {
@@ -240,7 +334,12 @@ fn call_handler(iface: &Iface<QueueDomain>, id: usize, Message { label, payload 
     }
     let handler = iface.handler(id);
     if label & BUFFERED == 0 || !iface.state.descriptors.offer(id, handler, payload) {
-        // SAFETY: the payload is valid during the call. Without the descriptor flag it is not kept.
-        unsafe { (handler.cb)(handler.arg, payload.as_ptr().cast(), payload.len(), 0) };
+        call_in_place(handler, payload);
     }
+}
+
+#[inline(always)]
+fn call_in_place(handler: AmHandler, payload: Span) {
+    // SAFETY: the payload is valid during the call. Without the descriptor flag it is not kept.
+    unsafe { (handler.cb)(handler.arg, payload.as_ptr().cast(), payload.len(), 0) };
 }

@@ -3,12 +3,13 @@
 
 use std::ffi::{c_uint, c_void};
 
-use super::boundary::{length, status};
+use super::boundary::{length, shield, status};
 use super::component::Rkey;
 use super::ep::Ep;
 use super::queue::QueueDomain;
 use super::sys::flags::atomic_op;
 use super::sys::{Completion, Function, IfaceOps, PackCallback, Status, UnpackCallback};
+use crate::os::guard::VECTOR_MIN;
 use crate::os::{self, span::Span};
 use crate::transport::access::{Direction, Operation, Transfer};
 use crate::transport::counters::Counter;
@@ -19,8 +20,8 @@ pub const MAX_BCOPY: usize = 64 << 10;
 type QueueEp = Ep<QueueDomain>;
 
 pub fn add_operations(ops: &mut IfaceOps) {
-    ops.ep_put_short = put_short as Function;
-    ops.ep_get_short = get_short as Function;
+    ops.ep_put_short = short::<true> as Function;
+    ops.ep_get_short = short::<false> as Function;
     ops.ep_put_bcopy = put_bcopy as Function;
     ops.ep_get_bcopy = get_bcopy as Function;
     ops.ep_atomic32_post = atomic_post::<u32> as Function;
@@ -31,19 +32,10 @@ pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_atomic_cswap64 = compare_swap::<u64> as Function;
 }
 
-/// A range that needs no more checks, and cannot fault. Tracing is left to the other paths.
+/// A range that needs no more checks, and cannot fault.
 #[inline(always)]
-fn direct<'a>(
-    ep: &QueueEp,
-    rkey: &'a Rkey,
-    remote: u64,
-    len: usize,
-    right: u32,
-) -> Option<Span<'a>> {
-    rkey.get()
-        .ok()
-        .filter(|_| !ep.iface().traces())?
-        .direct(remote, len, right)
+fn direct(rkey: &Rkey, remote: u64, len: usize, right: u32) -> Option<Span<'_>> {
+    rkey.get().ok()?.direct(remote, len, right)
 }
 
 #[inline(always)]
@@ -59,9 +51,19 @@ fn copy(
     local: Span,
     remote: u64,
 ) -> Result<(), Status> {
-    let Some(mapped) = direct(ep, &rkey, remote, local.len(), direction.right()) else {
+    let Some(mapped) = direct(&rkey, remote, local.len(), direction.right()) else {
         return copy_indirectly(ep, rkey, direction, local, remote);
     };
+    copy_directly(ep, direction, local, mapped)
+}
+
+#[inline(always)]
+fn copy_directly(
+    ep: &QueueEp,
+    direction: Direction,
+    local: Span,
+    mapped: Span,
+) -> Result<(), Status> {
     count_direct(ep, local.len());
     Ok(match direction {
         Direction::Get => os::copy::copy(local, mapped),
@@ -103,28 +105,38 @@ fn with_bounce<T>(ep: &QueueEp, work: impl FnOnce(Span) -> T) -> T {
     outcome
 }
 
-unsafe extern "C" fn put_short(
-    ep: &QueueEp,
-    buffer: *const u8,
-    len: c_uint,
-    remote: u64,
-    rkey: Rkey,
-) -> Status {
-    // SAFETY: UCX lends us the buffer for the call.
-    let local = unsafe { Span::new(buffer, len as usize) };
-    status(|| copy(ep, rkey, Direction::Put, local, remote))
-}
-
-unsafe extern "C" fn get_short(
+unsafe extern "C" fn short<const PUTS: bool>(
     ep: &QueueEp,
     buffer: *mut u8,
     len: c_uint,
     remote: u64,
     rkey: Rkey,
 ) -> Status {
+    let direction = if PUTS { Direction::Put } else { Direction::Get };
     // SAFETY: UCX lends us the buffer for the call.
     let local = unsafe { Span::new(buffer, len as usize) };
-    status(|| copy(ep, rkey, Direction::Get, local, remote))
+    if local.len() < VECTOR_MIN
+        && let Some(mapped) = direct(&rkey, remote, local.len(), direction.right())
+    {
+        return status(|| copy_directly(ep, direction, local, mapped));
+    }
+    // SAFETY: the same arguments.
+    unsafe { any_short::<PUTS>(ep, buffer, len, remote, rkey) }
+}
+
+/// Kept apart, so that the smallest operations save no registers for it.
+#[inline(never)]
+unsafe extern "C" fn any_short<const PUTS: bool>(
+    ep: &QueueEp,
+    buffer: *mut u8,
+    len: c_uint,
+    remote: u64,
+    rkey: Rkey,
+) -> Status {
+    let direction = if PUTS { Direction::Put } else { Direction::Get };
+    // SAFETY: UCX lends us the buffer for the call.
+    let local = unsafe { Span::new(buffer, len as usize) };
+    status(|| copy(ep, rkey, direction, local, remote))
 }
 
 unsafe extern "C" fn put_bcopy(
@@ -139,7 +151,7 @@ unsafe extern "C" fn put_bcopy(
         let pack_into =
             |buffer: Span| unsafe { pack(buffer.as_ptr().cast(), argument) }.min(MAX_BCOPY);
         // How much the callback writes is not known before it has.
-        if let Some(target) = direct(ep, &rkey, remote, MAX_BCOPY, rights::PUT) {
+        if let Some(target) = direct(&rkey, remote, MAX_BCOPY, rights::PUT) {
             let len = pack_into(target);
             count_direct(ep, len);
             return Ok(len);
@@ -166,7 +178,7 @@ unsafe extern "C" fn get_bcopy(
         }
         // SAFETY: the callback reads these bytes, which cannot fault.
         let unpack_from = |buffer: Span| unsafe { unpack(argument, buffer.as_ptr().cast(), len) };
-        if let Some(source) = direct(ep, &rkey, remote, len, rights::GET) {
+        if let Some(source) = direct(&rkey, remote, len, rights::GET) {
             unpack_from(source);
             count_direct(ep, len);
             return Ok(());
@@ -207,6 +219,22 @@ fn operation(opcode: c_uint) -> Result<Operation, Status> {
     }
 }
 
+/// The old value, if the word is in a peer's allocation.
+#[inline(always)]
+fn atomic_directly<W: Word>(
+    ep: &QueueEp,
+    rkey: Rkey,
+    remote: u64,
+    operation: Operation,
+    operand: W,
+) -> Option<W> {
+    let word = direct(&rkey, remote, size_of::<W>(), rights::ATOMIC)?;
+    // SAFETY: an allocation's mapping cannot fault, and the key lets us write this word.
+    let old = unsafe { os::guard::atomic::apply_unguarded(word, operation, operand.into()) }?;
+    count_direct(ep, size_of::<W>());
+    Some(W::truncated(old))
+}
+
 #[inline(always)]
 fn atomic<W: Word>(
     ep: &QueueEp,
@@ -215,15 +243,10 @@ fn atomic<W: Word>(
     operation: Operation,
     operand: W,
 ) -> Result<W, Status> {
-    let Some(word) = direct(ep, &rkey, remote, size_of::<W>(), rights::ATOMIC) else {
-        return atomic_indirectly(ep, rkey, remote, operation, operand);
-    };
-    count_direct(ep, size_of::<W>());
-    Ok(W::truncated(os::guard::atomic::apply(
-        word,
-        operation,
-        operand.into(),
-    )?))
+    atomic_directly(ep, rkey, remote, operation, operand).map_or_else(
+        || atomic_indirectly(ep, rkey, remote, operation, operand),
+        Ok,
+    )
 }
 
 #[inline(never)]
@@ -263,6 +286,29 @@ unsafe extern "C" fn atomic_fetch<W: Word>(
     remote: u64,
     rkey: Rkey,
     _: *mut Completion,
+) -> Status {
+    if opcode == atomic_op::ADD
+        && let Some(old) = shield(None, || {
+            atomic_directly(ep, rkey, remote, Operation::Add, operand)
+        })
+    {
+        // SAFETY: UCX passes a place for the answer.
+        unsafe { result.write_unaligned(old) };
+        return Status::OK;
+    }
+    // SAFETY: the same arguments.
+    unsafe { any_fetch(ep, opcode, operand, result, remote, rkey) }
+}
+
+/// Kept apart, so that the commonest operation saves no registers for it.
+#[inline(never)]
+unsafe extern "C" fn any_fetch<W: Word>(
+    ep: &QueueEp,
+    opcode: c_uint,
+    operand: W,
+    result: *mut W,
+    remote: u64,
+    rkey: Rkey,
 ) -> Status {
     status(|| {
         let old = atomic(ep, rkey, remote, operation(opcode)?, operand)?;

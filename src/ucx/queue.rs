@@ -15,19 +15,22 @@ use super::sys::{AtomicCaps, IfaceAttr, IfaceOps, IfaceParams, Status};
 use super::wireup::may_connect_later;
 use super::{messages, one_sided};
 use crate::error::{Error, Result};
+use crate::os::copy::Reach;
 use crate::os::span::Span;
 use crate::transport::access::Access;
 use crate::transport::counters::Counter;
 use crate::transport::key::{Mappable, RemoteKey};
 use crate::transport::peer::Peer;
 use crate::transport::process::{Block, Process};
-use crate::transport::queue::{Draft, Full, Geometry, MAX_MESSAGE, Receiver, Sender};
+use crate::transport::queue::{Draft, Full, Geometry, MAX_MESSAGE, Preparation, Receiver, Sender};
 use crate::transport::wire::Address;
 
+/// Any number works, but UCP puts an array of this length on its stack, and asserts that it is short.
+const MAX_IOV: usize = 16;
 /// A sender that finds no room so many times in a row tells the receiver.
 const STARVED_AFTER: u32 = 4096;
-/// By then the receiver has read most of the message, and no longer competes for the bus.
-const IDLE_POLLS_TO_PREPARE: u8 = 12;
+/// Each look at how far the receiver has read takes a cache line from it.
+const IDLE_POLLS_FOR_ROOM: u8 = 64;
 
 pub struct QueueDomain {
     receiver: Receiver,
@@ -49,7 +52,7 @@ pub struct Link {
     refusals: Cell<u32>,
 }
 
-struct Connection {
+pub struct Connection {
     sender: Sender,
     peer: Arc<Peer>,
 }
@@ -75,6 +78,36 @@ impl Ep<QueueDomain> {
     ) -> std::result::Result<usize, Status> {
         self.takes_message()?;
         let connection = self.connection().ok_or(Status::NO_RESOURCE)?;
+        self.send_over(connection, draft, fill)
+    }
+
+    /// How to copy the next message, of `len` bytes.
+    #[inline(always)]
+    pub fn reach_for(&self, len: usize) -> Reach {
+        let pace = &self.iface().state.receiver.pace;
+        self.link
+            .connection
+            .get()
+            .map_or(Reach::Cache, |connection| {
+                connection.sender.reach_for(pace, len)
+            })
+    }
+
+    /// The connection, if nothing stands between a message and a slot of its lane.
+    #[inline(always)]
+    pub fn clear_way(&self) -> Option<&Connection> {
+        let connection = self.link.connection.get()?;
+        (connection.sender.has_slot_at_hand() && self.is_unhindered() && !self.iface().traces())
+            .then_some(connection)
+    }
+
+    #[inline(always)]
+    pub fn send_over(
+        &self,
+        connection: &Connection,
+        draft: Draft,
+        fill: impl FnOnce(Span) -> Result<usize>,
+    ) -> std::result::Result<usize, Status> {
         let state = &self.iface().state;
         let sent = match connection.sender.send(&state.receiver.pace, draft, fill) {
             Ok(sent) => sent?,
@@ -91,19 +124,17 @@ impl Ep<QueueDomain> {
             state.reviewed.borrow_mut().push(self.shared());
         }
         if sent.worth_preparing {
-            state.to_prepare.set(Some(self.shared()));
-            state.idle_polls_to_prepare.set(IDLE_POLLS_TO_PREPARE);
-            self.iface().end_glances();
+            self.prepare_when_idle();
         }
         Ok(sent.len)
     }
 
-    #[inline(always)]
-    pub fn has_slot_at_hand(&self) -> bool {
-        self.link
-            .connection
-            .get()
-            .is_some_and(|connection| connection.sender.has_slot_at_hand())
+    #[inline(never)]
+    fn prepare_when_idle(&self) {
+        let state = &self.iface().state;
+        state.to_prepare.set(Some(self.shared()));
+        state.idle_polls_to_prepare.set(1);
+        self.iface().end_glances();
     }
 
     /// Returns whether it needs another review. UCP's keep-alive starts only once a peer has
@@ -160,7 +191,13 @@ impl QueueDomain {
             && let Some(ep) = self.to_prepare.take()
             && let Some(connection) = ep.link.connection.get()
         {
-            connection.sender.prepare();
+            self.idle_polls_to_prepare
+                .set(match connection.sender.prepare() {
+                    Preparation::GoesOn => 1,
+                    Preparation::Blocked => IDLE_POLLS_FOR_ROOM,
+                    Preparation::Finished => return,
+                });
+            self.to_prepare.set(Some(ep));
         }
     }
 }
@@ -191,9 +228,11 @@ impl Domain for QueueDomain {
 
     fn describe(attr: &mut IfaceAttr) {
         attr.flags |= iface::AM_SHORT | iface::AM_BCOPY | iface::CB_SYNC | iface::ATOMIC_CPU;
+        attr.flags |= iface::AM_ZCOPY;
         attr.flags |= iface::PUT_SHORT | iface::PUT_BCOPY | iface::GET_SHORT | iface::GET_BCOPY;
         (attr.am.max_short, attr.am.max_bcopy, attr.am.max_iov) =
-            (MAX_MESSAGE, MAX_MESSAGE, usize::MAX);
+            (MAX_MESSAGE, MAX_MESSAGE, MAX_IOV);
+        (attr.am.max_zcopy, attr.am.max_hdr) = (MAX_MESSAGE, MAX_MESSAGE);
         for caps in [&mut attr.put, &mut attr.get] {
             (caps.max_short, caps.max_bcopy) = (u32::MAX as usize, one_sided::MAX_BCOPY);
         }
@@ -249,6 +288,14 @@ impl Domain for QueueDomain {
             state.prepare_soon();
         }
         count
+    }
+
+    #[inline(always)]
+    fn poll_briefly(iface: &Iface<Self>) -> Option<usize> {
+        iface.state.receiver.poll_watched(
+            #[inline(always)]
+            |message| messages::deliver(iface, message),
+        )
     }
 
     #[inline(always)]

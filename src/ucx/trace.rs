@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::fmt::Debug;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::domain::Domain;
 use super::iface::Iface;
@@ -11,10 +12,15 @@ use crate::os::span::Span;
 
 type Tracer = unsafe extern "C" fn(*mut c_void, c_uint, u8, *const u8, usize, *mut c_char, usize);
 
+#[inline(always)]
+pub fn is_on(log_level: &AtomicU32) -> bool {
+    log_level.load(Relaxed) >= UCS_LOG_LEVEL_TRACE_DATA
+}
+
 impl<D: Domain> Iface<D> {
     #[inline(always)]
     pub fn traces(&self) -> bool {
-        self.log_level.load(std::sync::atomic::Ordering::Relaxed) >= UCS_LOG_LEVEL_TRACE_DATA
+        is_on(self.log_level)
     }
 
     #[inline(always)]

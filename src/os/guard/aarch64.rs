@@ -20,13 +20,9 @@ pub fn routines() -> impl Iterator<Item = Routines> {
     })
 }
 
-/// Writes whole cache lines without fetching their old contents, as `memset` does for zeros.
-///
-/// # Safety
-/// The range is mapped, and may be written.
-pub unsafe fn overwrite(start: *mut u8, len: usize) {
-    // SAFETY: by the contract.
-    unsafe { start.write_bytes(0, len) };
+/// Whether some cores may read memory sooner than each other's caches.
+pub fn has_distant_caches() -> bool {
+    false
 }
 
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut u64 {

@@ -1,5 +1,7 @@
 //! Guarded atomic operations.
 
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
 use crate::error::{Error, Result};
 use crate::os::span::Span;
 
@@ -72,6 +74,36 @@ pub fn apply(word: Span, operation: Operation, operand: u64) -> Result<u64> {
     }
 }
 
+/// As [`apply`], with no call. `None` unless the word is aligned.
+///
+/// # Safety
+/// The word is mapped, may be written, and is only ever used as an atomic or by guarded copies.
+#[inline(always)]
+pub unsafe fn apply_unguarded(word: Span, operation: Operation, operand: u64) -> Option<u64> {
+    macro_rules! apply_as {
+        ($atomic:ty, $integer:ty) => {{
+            // SAFETY: by the contract, and it is aligned.
+            let word = unsafe { <$atomic>::from_ptr(word.as_ptr().cast()) };
+            let operand = operand as $integer;
+            Some(u64::from(match operation {
+                Operation::Add => word.fetch_add(operand, SeqCst),
+                Operation::And => word.fetch_and(operand, SeqCst),
+                Operation::Or => word.fetch_or(operand, SeqCst),
+                Operation::Xor => word.fetch_xor(operand, SeqCst),
+                Operation::Swap => word.swap(operand, SeqCst),
+                Operation::CompareSwap { expected } => word
+                    .compare_exchange(expected as $integer, operand, SeqCst, SeqCst)
+                    .unwrap_or_else(|old| old),
+            }))
+        }};
+    }
+    match word.len() {
+        4 if word.address().is_multiple_of(4) => apply_as!(AtomicU32, u32),
+        8 if word.address().is_multiple_of(8) => apply_as!(AtomicU64, u64),
+        _ => None,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use zerocopy::IntoBytes;
@@ -93,14 +125,21 @@ mod tests {
                 (Operation::CompareSwap { expected: old }, operand),
                 (Operation::CompareSwap { expected: old ^ 1 }, old),
             ] {
-                let mut word = before;
-                let span = Span::of_mut(word.as_mut_bytes()).part(0, width);
-                assert_eq!(apply(span, operation, operand), Ok(old));
-                assert_eq!(
-                    word,
-                    before & !mask | new & mask,
-                    "{operation:?} on {width} bytes"
-                );
+                // SAFETY: it is given a local variable.
+                let unguarded = |word: Span| unsafe { apply_unguarded(word, operation, operand) };
+                let guarded = |word: Span| apply(word, operation, operand).ok();
+                for apply in [&guarded as &dyn Fn(Span) -> _, &unguarded] {
+                    let mut word = before;
+                    assert_eq!(
+                        apply(Span::of_mut(word.as_mut_bytes()).part(0, width)),
+                        Some(old)
+                    );
+                    assert_eq!(
+                        word,
+                        before & !mask | new & mask,
+                        "{operation:?} on {width} bytes"
+                    );
+                }
             }
         }
     }

@@ -16,7 +16,7 @@ mod handler;
 )))]
 compile_error!("xpshm supports Linux on x86-64 and aarch64");
 
-pub use arch::{overwrite, prefetch_to_read, prefetch_to_write, routines};
+pub use arch::{has_distant_caches, prefetch_to_read, prefetch_to_write, routines};
 pub use handler::install;
 
 /// Takes a target, a source and a length. Returns 0, or 1 after a fault.

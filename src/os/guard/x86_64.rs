@@ -1,5 +1,6 @@
 //! The guarded routines for x86-64.
 
+use std::arch::x86_64::__cpuid;
 use std::arch::{asm, global_asm};
 
 use super::{CopyRoutine, Routines};
@@ -16,6 +17,8 @@ unsafe extern "C" {
     fn xpshm_stream_avx512(target: *mut u8, source: *const u8, len: usize) -> usize;
 }
 
+const ZEN_5: u32 = 0x1a;
+
 /// The sets that this CPU can run, best first.
 pub fn routines() -> impl Iterator<Item = Routines> {
     // CPUs from before VBMI2 lower their clock for 512-bit stores.
@@ -29,7 +32,9 @@ pub fn routines() -> impl Iterator<Item = Routines> {
         ),
         (true, xpshm_copy_sse2, xpshm_stream_sse2),
     ];
-    let fast_strings = is_x86_feature_detected!("ermsb");
+    // Before Zen 5 they lose to vectors, and are many times slower between some addresses.
+    let fast_strings =
+        is_x86_feature_detected!("ermsb") && amd_family().is_none_or(|family| family >= ZEN_5);
     sets.into_iter()
         .filter(|set| set.0)
         .map(move |(_, vector, streaming)| Routines {
@@ -43,15 +48,18 @@ pub fn routines() -> impl Iterator<Item = Routines> {
         })
 }
 
-/// Writes whole cache lines without fetching their old contents.
-///
-/// # Safety
-/// The range is mapped, and may be written.
-pub unsafe fn overwrite(start: *mut u8, len: usize) {
-    // SAFETY: by the contract.
-    unsafe {
-        asm!("rep stosb", inout("rdi") start => _, inout("rcx") len => _, in("al") 0u8, options(nostack, preserves_flags))
-    };
+/// The family, if this is one of AMD's processors.
+fn amd_family() -> Option<u32> {
+    #[allow(unused_unsafe, reason = "safe only in later releases of Rust")]
+    // SAFETY: every x86-64 processor has these two leaves.
+    let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+    (vendor == u32::from_le_bytes(*b"Auth"))
+        .then_some((version >> 8 & 0xf) + (version >> 20 & 0xff))
+}
+
+/// Whether some cores may read memory sooner than each other's caches.
+pub fn has_distant_caches() -> bool {
+    amd_family().is_some()
 }
 
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut i64 {

@@ -100,16 +100,14 @@ pub struct Mailbox {
     area: Area,
     pub geometry: Geometry,
     at: Offsets,
+    /// The bytes of one lane's slots.
+    lane_len: u32,
 }
 
 impl Mailbox {
     /// Sets up zeroed memory of [`Geometry::bytes`]. Each lane counts its messages from `start`.
     pub fn create(area: Area, geometry: Geometry, start: u64) -> Self {
-        let mailbox = Self {
-            area,
-            geometry,
-            at: Offsets::of(geometry),
-        };
+        let mailbox = Self::over(area, geometry);
         for lane in (0..geometry.lanes).filter(|_| start != 0) {
             mailbox.tail(lane).store(start, Relaxed);
         }
@@ -145,11 +143,16 @@ impl Mailbox {
         if !geometry.is_valid() || geometry.bytes() > area.span().len() {
             return Err(malformed);
         }
-        Ok(Self {
+        Ok(Self::over(area, geometry))
+    }
+
+    fn over(area: Area, geometry: Geometry) -> Self {
+        Self {
             area,
             geometry,
             at: Offsets::of(geometry),
-        })
+            lane_len: (geometry.slots * SLOT) as u32,
+        }
     }
 
     pub fn close(&self) {
@@ -183,24 +186,19 @@ impl Mailbox {
     /// How many of a lane's messages have been consumed.
     #[inline(always)]
     pub fn tail(&self, lane: usize) -> &AtomicU64 {
-        self.area.word(self.at.tails + lane * APART)
+        self.area.word(narrow(self.at.tails + lane * APART))
     }
 
     /// The position in a lane's ring at which the last consumed payload ended.
     #[inline(always)]
     pub fn ring_tail(&self, lane: usize) -> &AtomicU64 {
-        self.area.word(self.at.tails + lane * APART + 8)
+        self.area.word(narrow(self.at.tails + lane * APART + 8))
     }
 
     /// The header and inline payload of a lane's message number `count`.
     #[inline(always)]
     pub fn slot(&self, lane: usize, count: u64) -> (&AtomicU64, Span<'_>) {
-        self.record(self.slot_offset(lane, count), MAX_INLINE)
-    }
-
-    #[inline(always)]
-    pub fn slot_header(&self, lane: usize, count: u64) -> &AtomicU64 {
-        self.area.word(self.slot_offset(lane, count))
+        self.area.record(self.slot_offset(lane, count), MAX_INLINE)
     }
 
     #[inline(always)]
@@ -224,15 +222,19 @@ impl Mailbox {
 
     #[inline(always)]
     fn slot_offset(&self, lane: usize, count: u64) -> usize {
-        let slots = self.geometry.slots;
-        self.at.slots + (lane * slots + (count as usize & (slots - 1))) * SLOT
+        let lane_len = self.lane_len as usize;
+        narrow(
+            self.at.slots
+                + lane * lane_len
+                + ((count as usize).wrapping_mul(SLOT) & (lane_len - 1)),
+        )
     }
 
     #[inline(always)]
     pub fn ring(&self, wide_lane: usize) -> Span<'_> {
         self.area
             .span()
-            .part(self.at.rings + wide_lane * RING, RING)
+            .part(narrow(self.at.rings + wide_lane * RING), RING)
     }
 
     #[inline(always)]
@@ -255,18 +257,20 @@ impl Mailbox {
 
     pub fn cell(&self, cell: usize) -> (&AtomicU64, Span<'_>) {
         match cell.checked_sub(self.small_cells()) {
-            None => self.record(self.at.small_cells + cell * SMALL_CELL, MAX_SMALL_CELL),
-            Some(large) => self.record(self.at.large_cells + large * LARGE_CELL, MAX_MESSAGE),
+            None => self
+                .area
+                .record(self.at.small_cells + cell * SMALL_CELL, MAX_SMALL_CELL),
+            Some(large) => self
+                .area
+                .record(self.at.large_cells + large * LARGE_CELL, MAX_MESSAGE),
         }
     }
+}
 
-    #[inline(always)]
-    fn record(&self, offset: usize, capacity: usize) -> (&AtomicU64, Span<'_>) {
-        (
-            self.area.word(offset),
-            self.area.span().part(offset + 8, capacity),
-        )
-    }
+/// A mailbox is far smaller than 4 GiB. Saying so spares each bounds check its test for overflow.
+#[inline(always)]
+fn narrow(offset: usize) -> usize {
+    offset as u32 as usize
 }
 
 /// A message that has yet to arrive in a lane.

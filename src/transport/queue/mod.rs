@@ -7,6 +7,9 @@
 //! Nothing half-written is ever in anybody else's way, and each claim holds its owner's witness, so
 //! what a dead sender held can be taken back.
 
+mod distance;
+mod forecast;
+mod hush;
 mod layout;
 #[cfg(all(test, loom))]
 mod models;
@@ -19,4 +22,4 @@ mod tests;
 
 pub use layout::{Geometry, MAX_INLINE, MAX_MESSAGE};
 pub use receiver::{Message, Receiver};
-pub use sender::{Draft, Full, Sender};
+pub use sender::{Draft, Full, Preparation, Sender};

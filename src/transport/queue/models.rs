@@ -67,8 +67,22 @@ impl World {
 
     /// The labels of the messages that one poll finds.
     fn poll(&self, receiver: &Receiver) -> Vec<u8> {
+        self.labels(|handle| _ = receiver.poll(&handle))
+    }
+
+    /// The same by the short way, where that leads anywhere.
+    fn glance(&self, receiver: &Receiver) -> Vec<u8> {
+        receiver.focus();
+        self.labels(|handle| {
+            receiver
+                .poll_watched(handle)
+                .unwrap_or_else(|| receiver.poll(&handle));
+        })
+    }
+
+    fn labels(&self, poll: impl FnOnce(&dyn Fn(Message))) -> Vec<u8> {
         let labels = RefCell::new(Vec::new());
-        receiver.poll(&|Message { label, payload }| {
+        poll(&|Message { label, payload }| {
             // SAFETY: loom checks the access.
             assert_eq!(self.shadow(payload).with(|value| unsafe { *value }), label);
             labels.borrow_mut().push(label);
@@ -79,10 +93,10 @@ impl World {
     /// Polls beside the senders, and then until all that they managed to send is there.
     fn collect(&self, receiver: &Receiver, senders: Vec<thread::JoinHandle<Vec<u8>>>) {
         let mut received = Vec::new();
-        for _ in 0..3 {
+        for look in [Self::poll, Self::glance, Self::poll] {
             // loom would otherwise move a sender ahead of only the last of these polls.
             thread::yield_now();
-            received.extend(self.poll(receiver));
+            received.extend(look(self, receiver));
         }
         let sent: Vec<_> = senders
             .into_iter()

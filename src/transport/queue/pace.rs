@@ -6,11 +6,14 @@
 
 use std::cell::Cell;
 
+use super::hush::Hush;
 use crate::os::guard;
 use crate::transport::area::CACHE_LINE;
 
 /// A payload of up to this many bytes travels together with its slot.
 pub const ESCORTED: usize = 640;
+/// In a stream, a payload of up to this many bytes is fetched one message ahead.
+pub const STREAMED_EARLY: usize = 2 * ESCORTED;
 /// More than so many messages one way, with none the other way, are a stream.
 const CONVERSATION: u32 = 2;
 
@@ -53,15 +56,24 @@ impl Lines {
 #[derive(Default)]
 pub struct Pace {
     received: Cell<u32>,
+    received_in_cells: Cell<u32>,
     received_at_last_send: Cell<u32>,
     /// Where a reply like the last message would go. 0 for no slot.
     reply_slot: Cell<usize>,
     reply_payload: Cell<Lines>,
+    pub(super) hush: Hush,
 }
 
 impl Pace {
-    pub(super) fn received(&self) -> u32 {
-        self.received.get()
+    /// How many messages have come from senders without a lane, wrapping.
+    pub(super) fn received_in_cells(&self) -> u32 {
+        self.received_in_cells.get()
+    }
+
+    pub(super) fn receive_cell(&self) {
+        self.received_in_cells
+            .set(self.received_in_cells().wrapping_add(1));
+        self.receive();
     }
 
     /// Notes a message, and starts on the lines of the reply. Returns whether this is a stream.
@@ -77,6 +89,12 @@ impl Pace {
             .get()
             .wrapping_sub(self.received_at_last_send.get())
             > CONVERSATION
+    }
+
+    /// Whether nothing was received since that sender's last message.
+    #[inline(always)]
+    pub(super) fn continues(&self, run: &Run) -> bool {
+        run.received.get() == self.received.get()
     }
 
     /// Notes a message of one sender, and returns whether that sender streams.
@@ -97,6 +115,16 @@ impl Pace {
     pub(super) fn expect_reply_in(&self, slot: usize, payload: Lines) {
         self.reply_slot.set(slot);
         self.reply_payload.set(payload);
+        payload.own();
+        Lines::one(slot).own();
+        self.hush.expect_reply();
+    }
+}
+
+impl Run {
+    #[inline(always)]
+    pub(super) fn has_just_begun(&self) -> bool {
+        self.sent.get() == 1
     }
 }
 

@@ -1,30 +1,25 @@
 //! The owner's side of a mailbox.
 
+mod cells;
+mod early;
+
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::layout::{
-    Geometry, Header, LANE_RETURNED, Mailbox, Place, RETURNED, STACK_TOP, STARVED, WIDE_LANES,
-    Watch,
-};
-use super::pace::{ESCORTED, Lines, Pace};
+use super::layout::{Geometry, Header, Mailbox, Place, STACK_TOP, WIDE_LANES, Watch};
+use super::pace::{Lines, Pace};
 use super::ring::{self, RING};
 use crate::os::span::Span;
-use crate::os::witness::Witness;
-use crate::transport::area::{Area, CACHE_LINE, fence};
+use crate::transport::area::{Area, AtomicU64, fence};
 
 /// The most messages taken from one lane in one poll.
 const BATCH: usize = 32;
 const GLANCES_BESIDE_COLD_LANES: u32 = 3;
-/// About as much as a core can have on the way at once.
-const EARLY_BYTES: usize = 1024;
 /// Coolings without a nap, after which senders need no longer fence.
 const WAKEFUL_COOLINGS: u8 = 16;
 /// Far longer than a store can take to leave its CPU.
 const STORES_SETTLE: Duration = Duration::from_micros(100);
-/// Looking for dead senders costs system calls.
-const SEARCH_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A message, in place. Its memory is reused once the handler returns.
 #[derive(Clone, Copy)]
@@ -38,6 +33,8 @@ pub struct Receiver {
     mailbox: Mailbox,
     /// Where the next payload is expected. It is polled along with the slot, so both come at once.
     expected: Cell<Lines>,
+    /// The lane that a glance looks at, and its next message.
+    watched_lane: Cell<u8>,
     watched: Cell<Watch>,
     own_token: u64,
     /// Sets of lanes: those in use, those polled every time, and those heard from lately.
@@ -65,6 +62,7 @@ impl Receiver {
             mailbox,
             pace: Pace::default(),
             expected: Cell::default(),
+            watched_lane: Cell::new(0),
             watched: Cell::new(Watch::NOTHING),
             own_token,
             open: Cell::new(0),
@@ -85,6 +83,7 @@ impl Receiver {
     #[inline(always)]
     pub fn poll(&self, handle: &impl Fn(Message)) -> usize {
         let mut count = 0;
+        self.pace.hush.cancel();
         if self.open.get() != 0 {
             let round = if self.round.get() == 0 {
                 self.open.get()
@@ -106,17 +105,19 @@ impl Receiver {
         count
     }
 
-    /// After a poll that found nothing, picks the lane that [`Self::looks_idle`] watches. Returns how
-    /// many times that may stand in for a poll. A poll that is skipped for longer loses nothing.
+    /// After a poll, picks the lane that [`Self::looks_idle`] watches. Returns how many times that and
+    /// [`Self::poll_watched`] may stand in for a poll. A poll that is skipped for longer loses nothing.
     #[inline(always)]
     pub fn focus(&self) -> u32 {
         let (open, hot) = (self.open.get(), self.hot.get() & self.open.get());
-        let watched = if hot == 0 { open } else { hot };
-        self.watched.set(match members(watched).next() {
-            Some(lane) => self.mailbox.watch(lane, self.tails[lane].get()),
-            None => Watch::NOTHING,
-        });
-        if hot & hot.wrapping_sub(1) != 0 || self.expected.get().len > 0 {
+        match members(if hot == 0 { open } else { hot }).next() {
+            Some(lane) => {
+                self.watched_lane.set(lane as u8);
+                self.watch_next(lane);
+            }
+            None => self.watched.set(Watch::NOTHING),
+        }
+        if hot & hot.wrapping_sub(1) != 0 {
             0
         } else if open & open.wrapping_sub(1) != 0 {
             GLANCES_BESIDE_COLD_LANES
@@ -127,7 +128,50 @@ impl Receiver {
 
     #[inline(always)]
     pub fn looks_idle(&self) -> bool {
-        self.mailbox.stack().load(Relaxed) == 0 && !self.mailbox.has_arrived(self.watched.get())
+        if self.pace.hush.is_due() {
+            return false;
+        }
+        self.expected.get().read();
+        !self.mailbox.has_arrived(self.watched.get()) && self.mailbox.stack().load(Relaxed) == 0
+    }
+
+    /// The short way to the watched lane's messages. `None` if there is more to see than that lane.
+    #[inline(always)]
+    pub fn poll_watched(&self, handle: impl Fn(Message)) -> Option<usize> {
+        let lane = usize::from(self.watched_lane.get()) % self.tails.len();
+        if self.open.get() & 1 << lane == 0 || self.mailbox.stack().load(Relaxed) != 0 {
+            return None;
+        }
+        let count = self.tails[lane].get();
+        let (word, _) = self.mailbox.slot(lane, count);
+        let header = if self.pace.hush.is_due() {
+            let expected = self.expected.get();
+            self.pace
+                .hush
+                .await_reply(|| expected.read(), || arrived(word, count))
+        } else {
+            arrived(word, count)
+        };
+        Some(header.map_or(
+            0,
+            #[inline(always)]
+            |header| {
+                self.exclusively(
+                    #[inline(always)]
+                    || {
+                        let count = self.drain_lane(lane, header, &handle);
+                        self.watch_next(lane);
+                        count
+                    },
+                )
+            },
+        ))
+    }
+
+    #[inline(always)]
+    fn watch_next(&self, lane: usize) {
+        self.watched
+            .set(self.mailbox.watch(lane, self.tails[lane].get()));
     }
 
     /// Returns whether the caller may sleep. If so, the sender of the next message wakes it.
@@ -202,213 +246,100 @@ impl Receiver {
     #[inline(always)]
     fn next_in_lane(&self, lane: usize) -> Option<Header> {
         let count = self.tails[lane].get();
-        // Pairs with the release in `Sender::send`.
-        let header = Header(self.mailbox.slot_header(lane, count).load(Acquire));
-        header.is_number(count).then_some(header)
+        arrived(self.mailbox.slot(lane, count).0, count)
     }
 
     #[inline(never)]
     fn poll_lane(&self, lane: usize, first: Header, handle: &impl Fn(Message)) -> usize {
-        self.hot.set(self.hot.get() | 1 << lane);
-        self.heard.set(self.heard.get() | 1 << lane);
-        let (mut next, mut count) = (Some(first), 0);
-        while let Some(header) = next {
-            let streaming = self.pace.receive();
-            self.deliver_from_lane(lane, header, streaming, handle);
-            self.tails[lane].set(self.tails[lane].get().wrapping_add(1));
-            count += 1;
+        self.drain_lane(lane % self.tails.len(), first, handle)
+    }
+
+    #[inline(always)]
+    fn drain_lane(&self, lane: usize, first: Header, handle: &impl Fn(Message)) -> usize {
+        let mut count = 1;
+        if self.pace.receive() {
+            count = self.drain_stream(lane, first, handle);
+        } else {
             // In a conversation the sender already owns the next slot, and looking would delay the reply.
-            next = if streaming && count < BATCH {
-                self.next_in_lane(lane)
-            } else {
-                None
-            };
+            let number = self.tails[lane].get();
+            self.deliver_from_lane(lane, number, first, false, handle);
+            self.tails[lane].set(number.wrapping_add(1));
         }
         // Pairs with the acquire in `Sender::has_slot`.
         self.mailbox
             .tail(lane)
             .store(self.tails[lane].get(), Release);
+        self.hot.set(self.hot.get() | 1 << lane);
+        self.heard.set(self.heard.get() | 1 << lane);
         count
+    }
+
+    #[inline(never)]
+    fn drain_stream(&self, lane: usize, first: Header, handle: &impl Fn(Message)) -> usize {
+        let lane = lane % self.tails.len();
+        let (start, mut header) = (self.tails[lane].get(), first);
+        let mut count = start;
+        self.expected.take();
+        loop {
+            self.deliver_from_lane(lane, count, header, true, handle);
+            count = count.wrapping_add(1);
+            self.tails[lane].set(count);
+            let taken = count.wrapping_sub(start) as usize;
+            match arrived(self.mailbox.slot(lane, count).0, count) {
+                Some(next) if taken < BATCH => header = next,
+                _ => return taken,
+            }
+            self.pace.receive();
+        }
     }
 
     #[inline(always)]
     fn deliver_from_lane(
         &self,
         lane: usize,
+        count: u64,
         header: Header,
         streaming: bool,
         handle: &impl Fn(Message),
     ) {
-        let (position, len) = (header.position(), header.len());
+        let position = header.position();
         match header.place() {
             Place::Inline => {
-                let count = self.tails[lane].get();
-                // A slot's second line is fetched early, as a short payload is below.
-                if 8 + len > CACHE_LINE {
-                    let next = self.mailbox.slot_address(lane, count.wrapping_add(1));
-                    Lines::one(self.mailbox.slot_address(lane, count) + CACHE_LINE).read();
-                    if streaming {
-                        Lines {
-                            start: next,
-                            len: 8 + len,
-                        }
-                        .read();
-                    }
-                    self.expected.set(if streaming {
-                        Lines::default()
-                    } else {
-                        Lines::one(next + CACHE_LINE)
-                    });
-                }
+                self.fetch_for_slot(lane, count, header.len(), streaming);
                 deliver(header, self.mailbox.slot(lane, count).1, handle);
             }
             Place::Ring if lane < WIDE_LANES && position < RING => {
-                let (start, end) = (self.mailbox.ring_address(lane), ring::end_of(position, len));
-                let (this, next) = (
-                    Lines {
-                        start: start + position,
-                        len,
-                    },
-                    Lines {
-                        start: start + end,
-                        len,
-                    },
-                );
-                // These lines travel while the handler is still matching the message.
-                match (streaming, len <= ESCORTED) {
-                    (false, _) => Lines {
-                        len: len.min(EARLY_BYTES),
-                        ..this
-                    }
-                    .read(),
-                    (true, true) => {
-                        let slot = self
-                            .mailbox
-                            .slot_address(lane, self.tails[lane].get().wrapping_add(1));
-                        [this, Lines::one(slot), next]
-                            .into_iter()
-                            .for_each(Lines::read);
-                    }
-                    (true, false) => {}
-                }
-                self.expected.set(if !streaming && len <= ESCORTED {
-                    next
-                } else {
-                    Lines::default()
-                });
+                self.fetch_for_ring(lane, count, header, streaming);
                 deliver(
                     header,
                     self.mailbox.ring(lane).part(position, RING - position),
                     handle,
                 );
+                let end = ring::end_of(position, header.len());
                 // Pairs with the acquire in `Sender::ring_room`.
                 self.mailbox.ring_tail(lane).store(end as u64, Release);
             }
-            Place::Cell if position < self.mailbox.cells() => {
-                deliver(header, self.mailbox.cell(position).1, handle);
-                self.mailbox.cell_owner(position).store(0, Release);
-            }
-            _ => corrupt(),
+            _ => self.deliver_from_cell(header, handle),
         }
     }
 
     #[inline(never)]
-    fn poll_cells(&self, handle: &impl Fn(Message)) -> usize {
-        // Pairs with the releases in `Sender::send_in_cell` and `Sender::return_lane`.
-        let stack = self.mailbox.stack().swap(0, Acquire);
-        let mut count = self.deliver_cells(stack, handle);
-        if stack & (LANE_RETURNED | STARVED) != 0 {
-            let dead = if stack & STARVED == 0 {
-                Vec::new()
-            } else {
-                self.dead_senders()
-            };
-            count += self.take_back(&dead, handle);
+    fn deliver_from_cell(&self, header: Header, handle: &impl Fn(Message)) {
+        let cell = header.position();
+        if header.place() != Place::Cell || cell >= self.mailbox.cells() {
+            return corrupt();
         }
-        count
+        deliver(header, self.mailbox.cell(cell).1, handle);
+        self.mailbox.cell_owner(cell).store(0, Release);
     }
+}
 
-    fn deliver_cells(&self, stack: u64, handle: &impl Fn(Message)) -> usize {
-        let mailbox = &self.mailbox;
-        let mut batch = self.batch.borrow_mut();
-        batch.clear();
-        let mut link = (stack & STACK_TOP) as usize;
-        while link != 0 {
-            if link > mailbox.cells() || batch.len() == mailbox.cells() {
-                corrupt();
-                break;
-            }
-            batch.push(link as u16 - 1);
-            link = Header(mailbox.cell(link - 1).0.load(Relaxed)).below();
-        }
-        for cell in batch.iter().rev().map(|&cell| usize::from(cell)) {
-            let (header, buffer) = mailbox.cell(cell);
-            let header = Header(header.load(Relaxed));
-            self.pace.receive();
-            deliver(header, buffer, handle);
-            // Pairs with the acquire in `Sender::claim`.
-            mailbox.cell_owner(cell).store(0, Release);
-            if (1..=mailbox.geometry.lanes).contains(&header.position()) {
-                self.open
-                    .set(self.open.get() | 1 << (header.position() - 1));
-                self.hot.set(self.hot.get() | 1 << (header.position() - 1));
-            }
-        }
-        batch.len()
-    }
-
-    fn dead_senders(&self) -> Vec<u64> {
-        if self
-            .last_search
-            .get()
-            .is_some_and(|last| last.elapsed() < SEARCH_INTERVAL)
-        {
-            return Vec::new();
-        }
-        self.last_search.set(Some(Instant::now()));
-        let mailbox = &self.mailbox;
-        let lanes = (0..mailbox.geometry.lanes).map(|lane| mailbox.lane_owner(lane));
-        let cells = (0..mailbox.cells()).map(|cell| mailbox.cell_owner(cell));
-        let mut owners: Vec<_> = lanes
-            .chain(cells)
-            .map(|owner| owner.load(Relaxed))
-            .collect();
-        owners.sort_unstable();
-        owners.dedup();
-        owners.retain(|&owner| owner > RETURNED && Witness(owner).has_exited(self.own_token));
-        owners
-    }
-
-    /// Frees the returned lanes, and all that the dead hold, after delivering what they did send.
-    /// The owners are read first, so whatever they sent is on the stack or in the lanes by then.
-    pub(super) fn take_back(&self, dead: &[u64], handle: &impl Fn(Message)) -> usize {
-        let mailbox = &self.mailbox;
-        let ended = (0..mailbox.geometry.lanes).fold(0, |set, lane| {
-            // Pairs with the release in `Sender::return_lane`.
-            let owner = mailbox.lane_owner(lane).load(Acquire);
-            set | u32::from(owner == RETURNED || dead.contains(&owner)) << lane
-        });
-        let mut count = self.deliver_cells(mailbox.stack().fetch_and(!STACK_TOP, Acquire), handle);
-        for lane in members(ended) {
-            for _ in 0..mailbox.geometry.slots {
-                count += self
-                    .next_in_lane(lane)
-                    .map_or(0, |header| self.poll_lane(lane, header, handle));
-            }
-            self.open.set(self.open.get() & !(1 << lane));
-            // Pairs with the acquire in `Sender::claim`.
-            mailbox.lane_owner(lane).store(0, Release);
-        }
-        for owner in (0..mailbox.cells())
-            .filter(|_| !dead.is_empty())
-            .map(|cell| mailbox.cell_owner(cell))
-        {
-            if dead.contains(&owner.load(Relaxed)) {
-                owner.store(0, Release);
-            }
-        }
-        count
-    }
+/// The header in a slot, if it is that of message number `count`.
+#[inline(always)]
+fn arrived(word: &AtomicU64, count: u64) -> Option<Header> {
+    // Pairs with the releases in `Sender::send_in_slot` and `Sender::publish`.
+    let header = Header(word.load(Acquire));
+    header.is_number(count).then_some(header)
 }
 
 #[inline(always)]

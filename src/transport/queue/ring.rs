@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 
+use super::layout::MAX_MESSAGE;
 use crate::transport::area::CACHE_LINE;
 
 pub const RING: usize = if cfg!(loom) {
     8 * CACHE_LINE
 } else {
-    192 << 10
+    340 << 10
 };
 /// With gaps between short payloads, the receiver's hardware prefetch does not take away the lines
 /// that the sender is about to write.
@@ -48,7 +49,18 @@ impl Ring {
     /// Where `extent` bytes fit in one piece. The tail is read only if they seem not to.
     #[inline(always)]
     pub fn room(&self, extent: usize, read_tail: impl FnOnce() -> u64) -> Option<usize> {
-        let (head, room) = (self.head.get(), room_for(extent));
+        self.room_after(self.head.get(), extent, read_tail)
+    }
+
+    /// The same if the head were at `head`, which is in the free part.
+    #[inline(always)]
+    pub fn room_after(
+        &self,
+        head: usize,
+        extent: usize,
+        read_tail: impl FnOnce() -> u64,
+    ) -> Option<usize> {
+        let room = room_for(extent);
         let fits = |tail: usize| {
             if head < tail {
                 (head + room < tail).then_some(head)
@@ -59,9 +71,26 @@ impl Ring {
             }
         };
         fits(self.tail.get()).or_else(|| {
-            self.tail.set(within(read_tail()));
+            self.set_tail(read_tail());
             fits(self.tail.get())
         })
+    }
+
+    /// Returns whether it has moved.
+    #[inline(always)]
+    pub fn set_tail(&self, position: u64) -> bool {
+        self.tail.replace(within(position)) != within(position)
+    }
+
+    /// Skips the rest of the ring if its start has room for `burst` bytes, so that short bursts stay
+    /// within few cache lines.
+    pub fn rewind_for(&self, burst: usize) {
+        let head = self.head.get();
+        // A message of any size must fit before the tail, once that has come this far.
+        let least = (burst + room_for(CACHE_LINE + MAX_MESSAGE + 1)).max(RING / 4);
+        if head >= least && head >= self.tail.get() {
+            self.head.set(RING);
+        }
     }
 
     #[inline(always)]

@@ -91,6 +91,15 @@ impl Checker {
         self.receiver.poll(&|message| self.check(message))
     }
 
+    /// The short way, as far as it leads.
+    fn glance(&self) -> usize {
+        if self.receiver.looks_idle() {
+            return 0;
+        }
+        let count = self.receiver.poll_watched(|message| self.check(message));
+        count.unwrap_or_else(|| self.poll())
+    }
+
     /// Polls often enough for every lane to have its turn.
     fn drain(&self) {
         while (0..=self.geometry.lanes)
@@ -165,10 +174,13 @@ fn nothing_is_lost_or_reordered_as_counters_and_rings_wrap() {
             let mut talkers: Vec<_> = (0..8).map(|index| checker.talker(index)).collect();
             for _ in 0..4000 {
                 let talker = &mut talkers[random.usize(..8)];
-                match random.usize(..16) {
+                match random.usize(..20) {
                     0..=2 => _ = checker.poll(),
                     3 => _ = talker.sender.review(),
-                    4 => talker.sender.prepare(),
+                    4 | 6 => (0..random.usize(..40)).for_each(|_| _ = talker.sender.prepare()),
+                    7 => _ = talker.pace.receive(),
+                    8 => _ = checker.receiver.focus(),
+                    9 => _ = checker.glance(),
                     5 => _ = checker.receiver.cool(),
                     _ => {
                         let had_room = talker.sender.has_room();
@@ -314,4 +326,54 @@ fn a_glance_sees_cells_and_the_watched_lane() {
         assert!(talker.try_send(8, 8, 0) && !checker.receiver.looks_idle());
         checker.drain();
     }
+}
+
+#[test]
+fn a_glance_does_not_pass_the_cell_that_opens_a_lane() {
+    let checker = Checker::new(Geometry { lanes: 1, ..USUAL }, 0);
+    let [mut first, mut second] = [0, 1].map(|index| checker.talker(index));
+    first.take_a_lane(&checker);
+    checker.receiver.focus();
+    first.sender.return_lane();
+    checker.drain();
+    (0..20).for_each(|_| assert!(second.try_send(8, 8, 0)));
+    assert_eq!(checker.receiver.poll_watched(|_| panic!("too soon")), None);
+    checker.drain();
+    assert!(checker.has_all_of(&second));
+}
+
+#[test]
+fn preparing_a_ring_spares_what_is_unread_and_keeps_room() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let checker = Checker::new(USUAL, 0);
+    let mut talker = checker.talker(0);
+    talker.take_a_lane(&checker);
+    let (mut pieces, mut blocked) = (0, 0);
+    for _ in 0..400 {
+        talker.pace.receive();
+        let len = random.usize(MAX_INLINE + 1..=MAX_MESSAGE);
+        for _ in 0..random.usize(1..30) {
+            talker.try_send(len, len, random.u64(..));
+        }
+        let last = std::iter::repeat_with(|| talker.sender.prepare())
+            .inspect(|_| pieces += 1)
+            .find(|step| *step != Preparation::GoesOn);
+        blocked += usize::from(last == Some(Preparation::Blocked));
+        if random.bool() {
+            checker.drain();
+            assert!(checker.has_all_of(&talker) && talker.sender.has_room());
+        }
+    }
+    assert!(pieces > 1000 && blocked > 10, "{pieces}, {blocked}");
+}
+
+#[test]
+fn a_peer_that_streams_to_us_is_no_crowd() {
+    let checker = Checker::new(USUAL, 0);
+    let mut talker = checker.talker(0);
+    for _ in 0..16 {
+        (0..64).for_each(|_| _ = talker.pace.receive());
+        assert!(talker.try_send(8, 8, 0));
+    }
+    assert!(talker.sender.has_slot_at_hand());
 }

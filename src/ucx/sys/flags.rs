@@ -4,6 +4,7 @@
 pub mod iface {
     pub const AM_SHORT: u64 = 1 << 0;
     pub const AM_BCOPY: u64 = 1 << 1;
+    pub const AM_ZCOPY: u64 = 1 << 2;
     pub const PENDING: u64 = 1 << 3;
     pub const PUT_SHORT: u64 = 1 << 4;
     pub const PUT_BCOPY: u64 = 1 << 5;

@@ -1,0 +1,92 @@
+//! The part of a ring that the next burst of messages will fill, if it is like the last.
+
+use std::cell::Cell;
+
+use super::ring::{RING, Ring, end_of, room_for};
+
+#[derive(Default)]
+pub struct Forecast {
+    /// The room that the last burst took, and its longest message.
+    burst: Cell<usize>,
+    extent: Cell<usize>,
+    stage: Cell<Stage>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Stage {
+    #[default]
+    Nothing,
+    Due,
+    /// Where it goes on, and how much room it has yet to cover.
+    At {
+        position: usize,
+        left: usize,
+    },
+}
+
+/// What [`Forecast::next`] has to offer.
+pub enum Next {
+    Free {
+        position: usize,
+        len: usize,
+        is_last: bool,
+    },
+    NoRoomYet,
+    Finished,
+}
+
+impl Forecast {
+    /// Notes a message of `extent` bytes. After any other use of the ring, call [`Self::forget`].
+    /// Returns whether the forecast has just become due.
+    #[inline(always)]
+    pub fn note(&self, starts_burst: bool, extent: usize) -> bool {
+        if starts_burst {
+            self.burst.set(0);
+            self.extent.set(0);
+        }
+        self.burst
+            .set((self.burst.get() + room_for(extent)).min(RING));
+        self.extent.set(self.extent.get().max(extent));
+        !matches!(self.stage.replace(Stage::Due), Stage::Due) || starts_burst
+    }
+
+    #[inline(always)]
+    pub fn forget(&self) {
+        self.stage.set(Stage::Nothing);
+    }
+
+    #[inline(always)]
+    pub fn burst(&self) -> usize {
+        self.burst.get()
+    }
+
+    /// The place of the next message, within the first `most` bytes of the burst.
+    pub fn next(&self, ring: &Ring, most: usize, read_tail: impl FnOnce() -> u64) -> Next {
+        if let Stage::Due = self.stage.get() {
+            ring.rewind_for(self.burst());
+            let (position, left) = (ring.head(), self.burst().min(most));
+            self.stage.set(Stage::At { position, left });
+        }
+        let Stage::At {
+            position,
+            left: left @ 1..,
+        } = self.stage.get()
+        else {
+            return Next::Finished;
+        };
+        let extent = self.extent.get().min(left);
+        let Some(start) = ring.room_after(position, extent, read_tail) else {
+            return Next::NoRoomYet;
+        };
+        let left = left.saturating_sub(room_for(extent));
+        self.stage.set(Stage::At {
+            position: end_of(start, extent),
+            left,
+        });
+        Next::Free {
+            position: start,
+            len: extent,
+            is_last: left == 0,
+        }
+    }
+}

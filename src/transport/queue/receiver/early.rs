@@ -1,0 +1,54 @@
+//! Which lines to fetch before they are asked for. Nothing here affects correctness.
+//!
+//! A message's own lines travel while its handler is still matching it. Those of the next message
+//! are fetched at once in a stream, and along with its slot in a conversation.
+
+use super::super::layout::Header;
+use super::super::pace::{ESCORTED, Lines, STREAMED_EARLY};
+use super::super::ring;
+use super::Receiver;
+use crate::transport::area::CACHE_LINE;
+
+/// About as much as a core can have on the way at once.
+const EARLY_BYTES: usize = 1024;
+
+impl Receiver {
+    #[inline(always)]
+    pub(super) fn fetch_for_slot(&self, lane: usize, count: u64, len: usize, streaming: bool) {
+        let second_line = |count| Lines::one(self.mailbox.slot_address(lane, count) + CACHE_LINE);
+        let mut next = Lines::default();
+        if 8 + len > CACHE_LINE {
+            second_line(count).read();
+            next = second_line(count.wrapping_add(1));
+        }
+        if streaming {
+            next.read();
+        } else {
+            self.expected.set(next);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn fetch_for_ring(&self, lane: usize, count: u64, header: Header, streaming: bool) {
+        let (position, len) = (header.position(), header.len());
+        let lines = |position: usize| Lines {
+            start: self.mailbox.ring_address(lane) + position,
+            len: len.min(EARLY_BYTES),
+        };
+        let (this, next) = (lines(position), lines(ring::end_of(position, len)));
+        if !streaming {
+            if self.expected.get().start != this.start {
+                this.read();
+            }
+            self.expected.set(if len <= ESCORTED {
+                next
+            } else {
+                Lines::default()
+            });
+        } else if len <= STREAMED_EARLY {
+            this.read();
+            Lines::one(self.mailbox.slot_address(lane, count.wrapping_add(1))).read();
+            next.read();
+        }
+    }
+}

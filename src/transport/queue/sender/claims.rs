@@ -1,0 +1,164 @@
+//! What a sender takes in a mailbox and gives back: cells, and a lane.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::super::layout::{
+    Header, LANE_RETURNED, MAX_SMALL_CELL, Place, RETURNED, STACK_TOP, STARVED, WIDE_LANES,
+};
+use super::{Draft, Full, NO_LANE, Outcome, Pace, Sender, Sent};
+use crate::error::Result;
+use crate::os::span::Span;
+use crate::transport::area::AtomicU64;
+
+/// A sender looks for a lane at every so many messages that it sends without one.
+const LEASE_AFTER: u32 = if cfg!(loom) { 1 } else { 16 };
+/// Unless its worker has received this many cells meanwhile: then it talks to too many peers for lanes.
+const LEASE_CROWD: u32 = 40 * LEASE_AFTER;
+
+impl Sender {
+    /// Whether the last message that went by a cell has yet to be handled.
+    pub fn is_unheard(&self) -> bool {
+        self.last_cell
+            .get()
+            .is_some_and(|cell| self.mailbox.cell_owner(cell).load(Relaxed) == self.witness.0)
+    }
+
+    /// Gives back a lane that others need more, or that a wider one could replace. Returns whether
+    /// the sender still holds anything in the mailbox.
+    pub fn review(&self) -> bool {
+        self.review_lane();
+        self.under_review
+            .set(self.lane.get() != NO_LANE || self.is_unheard());
+        self.under_review.get()
+    }
+
+    fn review_lane(&self) {
+        let (lane, head) = (self.lane.get(), self.head.get());
+        if lane == NO_LANE {
+            return;
+        }
+        let idle = self.head_at_review.replace(head) == head;
+        let lanes = self.mailbox.geometry.lanes;
+        let has_free =
+            |lanes: usize| (0..lanes).any(|lane| self.mailbox.lane_owner(lane).load(Relaxed) == 0);
+        let wide_is_free = has_free(lanes.min(WIDE_LANES));
+        let better_elsewhere = match (idle, lane < WIDE_LANES) {
+            (true, true) => !wide_is_free,
+            (true, false) => !has_free(lanes),
+            (false, wide) => !wide && wide_is_free,
+        };
+        // Only an empty lane: the next message goes by a cell, and must not overtake.
+        if better_elsewhere && self.mailbox.tail(lane).load(Acquire) == head {
+            self.return_lane();
+        }
+    }
+
+    /// Gives back the lane, if there is one. What is in it is still delivered.
+    pub fn return_lane(&self) {
+        let lane = self.lane.replace(NO_LANE);
+        self.limit.set(self.head.get());
+        self.forecast.forget();
+        if lane != NO_LANE && self.is_open() {
+            // Pairs with the acquire in `Receiver::take_back`.
+            self.mailbox.lane_owner(lane).store(RETURNED, Release);
+            self.mailbox.stack().fetch_or(LANE_RETURNED, Release);
+        }
+    }
+
+    /// The lowest free one, so that a quiet mailbox touches few pages.
+    pub(super) fn claim_cell(&self, capacity: usize) -> Option<usize> {
+        let first = if capacity <= MAX_SMALL_CELL {
+            0
+        } else {
+            self.mailbox.small_cells()
+        };
+        (first..self.mailbox.cells()).find(|&cell| self.claim(self.mailbox.cell_owner(cell)))
+    }
+
+    fn claim(&self, owner: &AtomicU64) -> bool {
+        // Acquire pairs with the release that freed it: its last contents have been read.
+        owner.load(Relaxed) == 0
+            && owner
+                .compare_exchange(0, self.witness.0, Acquire, Relaxed)
+                .is_ok()
+    }
+
+    #[inline(never)]
+    pub(super) fn send_in_cell(
+        &self,
+        pace: &Pace,
+        draft: Draft,
+        fill: impl FnOnce(Span) -> Result<usize>,
+    ) -> Outcome {
+        let cell = self.claim_cell(draft.capacity).ok_or(Full)?;
+        let (word, payload) = self.mailbox.cell(cell);
+        let len = match fill(payload.part(0, draft.capacity)) {
+            Ok(len) => len.min(draft.capacity),
+            Err(error) => {
+                self.mailbox.cell_owner(cell).store(0, Release);
+                return Ok(Err(error));
+            }
+        };
+        self.last_cell.set(Some(cell));
+        let needs_review = !self.under_review.replace(true);
+        // The receiver starts on the lane when it gets this message, which keeps the order.
+        let lane = self.lease(pace).map_or(0, |lane| lane + 1);
+        pace.send(&self.run);
+        let stack = self.mailbox.stack();
+        let mut top = stack.load(Relaxed);
+        loop {
+            word.store(
+                Header::new(top, Place::Cell, draft.label, len, lane).0,
+                Relaxed,
+            );
+            // Pairs with the acquire in `Receiver::poll_cells`.
+            match stack.compare_exchange(
+                top,
+                top & !STACK_TOP | (cell as u64 + 1),
+                Release,
+                Relaxed,
+            ) {
+                Ok(_) => break,
+                Err(now) => top = now,
+            }
+        }
+        Ok(Ok(Sent {
+            len,
+            must_wake: self.sees_new_nap(),
+            needs_review,
+            worth_preparing: false,
+        }))
+    }
+
+    fn lease(&self, pace: &Pace) -> Option<usize> {
+        let sends = self.laneless_sends.get().wrapping_add(1);
+        self.laneless_sends.set(sends);
+        if !sends.is_multiple_of(LEASE_AFTER) {
+            return None;
+        }
+        if pace
+            .received_in_cells()
+            .wrapping_sub(self.received_at_lease.replace(pace.received_in_cells()))
+            > LEASE_CROWD
+        {
+            return None;
+        }
+        let mailbox = &self.mailbox;
+        let Some(lane) =
+            (0..mailbox.geometry.lanes).find(|&lane| self.claim(mailbox.lane_owner(lane)))
+        else {
+            if mailbox.geometry.lanes > 0 && sends.is_multiple_of(1024) {
+                mailbox.stack().fetch_or(STARVED, Relaxed);
+            }
+            return None;
+        };
+        // A free lane is empty, and counts on from where its last owner stopped.
+        let count = mailbox.tail(lane).load(Relaxed);
+        self.head.set(count);
+        self.limit
+            .set(count.wrapping_add(mailbox.geometry.slots as u64));
+        self.ring.restart_at(mailbox.ring_tail(lane).load(Relaxed));
+        self.lane.set(lane);
+        Some(lane)
+    }
+}
