@@ -3,7 +3,7 @@
 use crate::os::span::Span;
 use crate::settings::Settings;
 use crate::transport::access::{Access, Direction, Path, Transfer};
-use crate::transport::key::{Mappable, RemoteKey};
+use crate::transport::key::{Caution, Mappable, RemoteKey};
 use crate::transport::process::Process;
 use crate::transport::registry::Registration;
 use crate::transport::wire::{Key, Record, rights};
@@ -54,7 +54,7 @@ pub fn reach(settings: &Settings, key: &[u8]) -> Result<Reach> {
     let wire = Key::unpack(key)?;
     let peer = process.directory.find(process, wire.owner)?;
     let through_xpmem = || {
-        let key = RemoteKey::open(process, wire)
+        let key = RemoteKey::open(process, wire, Caution::None)
             .ok()
             .filter(|key| matches!(key.mappable, Mappable::Segment(_)));
         let key = key.ok_or(Error::Unreachable(

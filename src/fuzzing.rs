@@ -16,7 +16,7 @@ use crate::settings::{self, Settings};
 use crate::transport::access::{Access, Direction, Operation, Transfer};
 use crate::transport::cooperate::{Board, Helper, fuzzing as job};
 use crate::transport::header::{self, Header};
-use crate::transport::key::RemoteKey;
+use crate::transport::key::{Caution, RemoteKey};
 use crate::transport::process::Process;
 use crate::transport::queue::{Draft, Geometry, MAX_MESSAGE, Message, Receiver, Sender};
 use crate::transport::registry::{Registration, describe};
@@ -204,7 +204,7 @@ pub fn key(bytes: &[u8]) -> bool {
     if { wire.owner.token } != { real.owner.token } {
         return false;
     }
-    let Ok(key) = RemoteKey::open(process(), wire) else {
+    let Ok(key) = RemoteKey::open(process(), wire, Caution::None) else {
         assert!(wire != real);
         return false;
     };
@@ -285,7 +285,7 @@ pub fn header(bytes: &[u8]) -> bool {
 pub fn board(bytes: &[u8]) -> bool {
     let mut input = Input(bytes);
     let (block, mapping) = process().share(Board::BYTES).unwrap();
-    let helper = Helper::new(Board::create(mapping.into()));
+    let helper = Helper::new(Board::create(mapping.into()), Caution::None);
     let (access, words) = (Access::new(process()), view(block.address(0)).unwrap());
     let granted = [rights::ALL, rights::GET][input.below(2)];
     let own = Fenced::new(input.below(2) == 1, granted);

@@ -199,6 +199,55 @@ fn a_peer_stopped_in_a_chunk_resumes_dies_or_is_cut_off() {
     stops_in_a_chunk(Route::Cma, Ucx::OLDEST, &SCHEMES[..1]);
 }
 
+const PUTS: &str = "failures=1 UCX_RNDV_SCHEME=put_zcopy";
+
+/// Nobody else writes its buffer, so that no stopped writer can hold up a forced close.
+fn the_owner_fetches_a_put(route: Route, job: Job) {
+    let outcome = job.run();
+    route.assert_carried_large(&outcome);
+    assert_eq!(
+        outcome.helped_bytes(),
+        outcome.bytes().zero_copy(),
+        "{outcome}"
+    );
+}
+
+#[test]
+fn a_put_in_peer_failure_mode_is_fetched_by_the_owner_even_if_it_is_idle() {
+    let job = |words: &str| ucp(&format!("{words} {PUTS}"));
+    each(Route::HOST_ZERO_COPY, |&route| {
+        let cases = [
+            "tags ranks=3",
+            "put_to_idle_owner",
+            "put_to_idle_owner sleeping=1",
+            "put_to_idle_owner confine=net sleeping=1",
+        ];
+        each(cases, |case| {
+            the_owner_fetches_a_put(route, route.force(job(case)))
+        });
+        route
+            .force(job("put_to_idle_owner target=unwritable"))
+            .run();
+    });
+    // The owner cannot read the writer's memory. The writer could write the owner's, and must not.
+    each(["1:confine=undumpable", "0:confine=eperm"], |how| {
+        let job = Route::Cma.force(job(&format!("one_way sender=1 {how}")));
+        Route::Queue.assert_carried_large(&job.run());
+    });
+}
+
+/// `process_vm_*` on a peer that dies with windows would get the caller killed.
+fn outlives_a_peer_with_windows() {
+    each([500, 3000, 20_000], |microseconds| {
+        let case = format!("dies_while_read failures=1 after={microseconds}");
+        let outcome = Library::Open.offer(ucp(&case)).run();
+        assert!(
+            outcome.bytes().cma == 0 && outcome.bytes().total() >= 6 << 20,
+            "{outcome}"
+        );
+    });
+}
+
 /// How many of the two ranks got through set-up and a transfer. The rest must have got an error.
 fn set_up(route: Route, options: &str) -> u64 {
     let outcome = route.force(uct(&format!("set_up {options}"))).run();
@@ -266,7 +315,7 @@ fn vm_faults() {
     Library::build_all();
     vm::run(|| {
         let route = Route::XPMEM;
-        let suites: [&dyn Fn(); 8] = [
+        let suites: [&dyn Fn(); 10] = [
             &|| guards(route, BAD_KEYS),
             &|| guards(route, &["unreadable side=local", "unreadable side=remote"]),
             &|| own_faults_reach_their_handler(route, Signal::SIGBUS),
@@ -276,6 +325,13 @@ fn vm_faults() {
             },
             &|| each([DEATHS[0], DEATHS[4]], |case| survives(route, ucp(case))),
             &|| stops_in_a_chunk(route, Ucx::NEWEST, SCHEMES),
+            &|| {
+                the_owner_fetches_a_put(
+                    route,
+                    route.force(ucp(&format!("put_to_idle_owner {PUTS}"))),
+                )
+            },
+            &outlives_a_peer_with_windows,
             &|| {
                 scarcity(
                     route,

@@ -5,8 +5,8 @@ mod support;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use support::cases::{self, run_quietly, ucp, uct};
-use support::{Library, Route, each, setting, vm};
+use support::cases::{self, run_quietly, ucp, ucp_on, uct};
+use support::{Library, Route, Ucx, each, setting, vm};
 
 const MIB: u64 = 1 << 20;
 
@@ -34,6 +34,26 @@ fn only_reused_pages_get_a_window() {
             "{outcome}"
         );
     });
+}
+
+/// In peer-failure mode, messages take the place of `process_vm_*`.
+fn only_peer_failure_mode_shuns_cma(ucx: Ucx) {
+    let send = |options| {
+        let job = ucp_on(ucx, &format!("one_way size={MIB} count=12 {options}"));
+        run_quietly(Library::Open.offer(job))
+    };
+    let usual = send("buffers=new");
+    assert_eq!(usual.bytes().cma, 12 * MIB, "{usual}");
+    let new = send("buffers=new failures=1");
+    assert!(
+        new.bytes().zero_copy() == 0 && new.bytes().queue >= 12 * MIB,
+        "{new}"
+    );
+    let reused = send("buffers=reused failures=1");
+    assert!(
+        reused.bytes().cma == 0 && reused.bytes().xpmem >= 8 * MIB,
+        "{reused}"
+    );
 }
 
 fn a_mapped_file_is_read_afresh_and_never_written() {
@@ -102,7 +122,12 @@ fn an_unusable_device_is_passed_over_in_silence() {
 
 fn a_peer_without_xpmem_is_served() {
     let outcome = run_quietly(Library::Open.offer(ucp("tags 1:UCX_XPSHM_VARIANT=none")));
-    assert!(outcome.bytes().cma >= outcome.figure("large"), "{outcome}");
+    // It cannot tell whether it must outlive the other, so it gets that one's bytes as messages.
+    let (bytes, large) = (outcome.bytes(), outcome.figure("large"));
+    assert!(
+        bytes.cma >= large / 2 && bytes.total() >= large,
+        "{outcome}"
+    );
 }
 
 #[test]
@@ -111,8 +136,14 @@ fn vm_xpmem_windows_and_neighbours() {
     cases::build();
     Library::build_all();
     vm::run(|| {
-        let checks: [&dyn Fn(); 7] = [
+        let checks: [&dyn Fn(); 8] = [
             &only_reused_pages_get_a_window,
+            &|| {
+                // One for each way in which UCP ranks transports or packs keys.
+                each([13, 15, 16, 18, 22].map(Ucx), |&ucx| {
+                    only_peer_failure_mode_shuns_cma(ucx)
+                })
+            },
             &|| {
                 each([Library::Open, Library::HpeRanges], |&library| {
                     pinning_is_bounded(library)

@@ -3,9 +3,10 @@
 
 use std::marker::PhantomData;
 use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
 use crate::error::{During, Result};
 
@@ -37,6 +38,15 @@ pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> Result<()>
         .spawn(work);
     before.thread_set_mask().during("unblocking signals")?;
     thread.map(drop).during("starting a thread (see ulimit -u)")
+}
+
+/// In such a thread, runs work that makes guarded copies. A panic does not end the thread.
+pub fn taking_faults(work: impl FnOnce()) {
+    let faults = SigSet::from_iter([Signal::SIGBUS, Signal::SIGSEGV]);
+    if faults.thread_unblock().is_ok() {
+        let _ = catch_unwind(AssertUnwindSafe(work));
+        let _ = faults.thread_block();
+    }
 }
 
 /// A static reference that a fork hook can read and clear, as it takes no lock.

@@ -1,17 +1,17 @@
 //! What kind of memory an address holds, where XPMEM's windows need to know.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-
-use nix::unistd::Pid;
 
 use super::host::page_size;
 
 const PRESENT: u64 = 1 << 63;
 const FILE_OR_SHARED: u64 = 1 << 61;
 
-/// Whether a page of a process is anonymous and its own. False if that cannot be read.
-pub fn is_private(pid: Pid, address: u64) -> bool {
+/// Whether a page of a process, named as in `/proc`, is anonymous and its own. False if that cannot
+/// be read.
+pub fn is_private(pid: impl Display, address: u64) -> bool {
     let mut entry = [0; 8];
     let at = address / page_size() as u64 * 8;
     File::open(format!("/proc/{pid}/pagemap"))
@@ -46,8 +46,8 @@ mod tests {
         shared
             .word(0)
             .store(1, std::sync::atomic::Ordering::Relaxed);
-        assert!(is_private(Pid::this(), heap.as_ptr() as u64));
-        assert!(!is_private(Pid::this(), shared.span().address()));
+        assert!(is_private("self", heap.as_ptr() as u64));
+        assert!(!is_private("self", shared.span().address()));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::os::span::Span;
 use crate::transport::access::{Access, Direction};
-use crate::transport::key::RemoteKey;
+use crate::transport::key::{Caution, RemoteKey};
 use crate::transport::process::Process;
 use crate::transport::wire::{Key, Record};
 use crate::{Error, Result};
@@ -33,7 +33,7 @@ impl Remote {
         }
         let process = super::process()?;
         process.directory.forget_dead();
-        let key = RemoteKey::open(process, wire)?;
+        let key = RemoteKey::open(process, wire, Caution::None)?;
         key.is_valid()?;
         Ok(Self { process, key })
     }

@@ -89,6 +89,17 @@ impl Access {
     }
 
     fn choose_for_range(&self, key: &RemoteKey, remote: u64, len: usize) -> Path {
+        match key.mappable {
+            Mappable::Arena(_) => Path::Mapped,
+            Mappable::Segment(_) if key.cma().is_err() || self.window_pays(key, remote, len) => {
+                Path::Mapped
+            }
+            _ => Path::Cma,
+        }
+    }
+
+    /// Notes a transfer of a buffer, and says whether its pages have stayed since the last.
+    pub fn window_pays(&self, key: &RemoteKey, remote: u64, len: usize) -> bool {
         let is_mapped = |offset| {
             let probe = |byte: Span| {
                 let before = host::page_faults();
@@ -97,21 +108,16 @@ impl Access {
             };
             self.with_mapped(key, remote + offset as u64, 1, probe) == Ok(true)
         };
-        let is_private = |offset| key.peer.has_private_page(remote + offset as u64);
-        let is_reused = || {
-            self.reuse
-                .borrow_mut()
-                .is_reused(key.peer.id.token, remote, len, is_mapped, is_private)
-        };
-        match key.mappable {
-            Mappable::Arena(_) => Path::Mapped,
-            Mappable::Segment(_) if key.peer.cma().is_err() => Path::Mapped,
-            // A buffer that outgrows the budget would evict its own windows on every pass.
-            Mappable::Segment(_) if len <= self.process.settings.max_pinned / 2 && is_reused() => {
-                Path::Mapped
-            }
-            _ => Path::Cma,
-        }
+        let is_private = |offset| key.has_private_page(self.process, remote + offset as u64);
+        // A buffer that outgrows the budget would evict its own windows on every pass.
+        (1..=self.process.settings.max_pinned / 2).contains(&len)
+            && (self.reuse.borrow_mut()).is_reused(
+                key.peer.id.token,
+                remote,
+                len,
+                is_mapped,
+                is_private,
+            )
     }
 
     /// Copies `len` bytes at `offset` of a transfer that the key covers.
@@ -158,7 +164,7 @@ impl Access {
             // Either can be refused where the other works. But a fault that the kernel found is
             // final: a window would write even to read-only pages.
             match (path, error) {
-                (Path::Mapped, _) if key.peer.cma().is_ok() => along(Path::Cma),
+                (Path::Mapped, _) if key.cma().is_ok() => along(Path::Cma),
                 (Path::Cma, Error::System(..) | Error::Unreachable(_)) => along(Path::Mapped),
                 _ => Err(error),
             }
@@ -236,7 +242,7 @@ impl Access {
     }
 
     fn copy_by_cma(&self, key: &RemoteKey, part: Transfer) -> Result<()> {
-        cma::copy(key.peer.cma()?, part.direction, part.local, part.remote)
+        cma::copy(key.cma()?, part.direction, part.local, part.remote)
             .map_err(|error| refused(key, error))?;
         self.counters.add(Counter::Cma, part.local.len());
         Ok(())

@@ -60,9 +60,7 @@ impl Directory {
     }
 
     pub(super) fn open_arena(&self, id: ProcessId) -> Result<Opened> {
-        let is_arena =
-            |file: &FileStat| kind(file) == SFlag::S_IFREG && file.st_ino as u32 == id.arena_inode;
-        match open_through_proc(id.pid, id.arena_fd, is_arena) {
+        match open_arena_through_proc(id) {
             Some(arena) => Ok(Opened::ThroughProc(arena)),
             None => self.ask(id),
         }
@@ -142,6 +140,12 @@ impl Request {
 
 pub(super) fn kind(file: &FileStat) -> SFlag {
     SFlag::from_bits_truncate(file.st_mode) & SFlag::S_IFMT
+}
+
+pub(super) fn open_arena_through_proc(id: ProcessId) -> Option<OwnedFd> {
+    let is_arena =
+        |file: &FileStat| kind(file) == SFlag::S_IFREG && file.st_ino as u32 == id.arena_inode;
+    open_through_proc(id.pid, id.arena_fd, is_arena)
 }
 
 /// Opens another process's descriptor, if it is this user's and the one that was meant. The pid may

@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::area::CACHE_LINE;
 use super::wire::VERSION;
 use crate::error::{Error, Result};
@@ -16,13 +18,15 @@ pub const LEN: usize = GENERATIONS + 4 * SLOTS as usize;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"xpshm-p\0") | (VERSION as u64) << 56;
 const FACTS: usize = 8;
-const LIFE: usize = 64;
+const FACT_WORDS: usize = size_of::<Facts>() / 8;
+const LIFE: usize = FACTS + 8 * FACT_WORDS;
 const WRITERS: usize = 128;
 const WRITER_COUNT: usize = 254;
 const GENERATIONS: usize = WRITERS + WRITER_COUNT * CACHE_LINE;
 
 /// What a process tells its peers once.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
+#[repr(C)]
 pub struct Facts {
     pub token: u64,
     /// Where its private memory holds its secret: reading that proves a pid to be its own.
@@ -33,28 +37,17 @@ pub struct Facts {
     /// The pipe through which peers in other network namespaces wake it.
     pub relay_fd: u64,
     pub relay_inode: u64,
+    /// Where in the arena its [porter](super::cooperate::Porter) has its board.
+    pub porter_offset: u64,
+    /// Not 0 if it may have XPMEM windows.
+    pub uses_xpmem: u64,
 }
 
 pub struct Header(Mapping);
 
 impl Header {
     pub fn create(mapping: Mapping, facts: Facts) -> Self {
-        let Facts {
-            token,
-            secret_address,
-            proc_view,
-            witness_by_pid,
-            relay_fd,
-            relay_inode,
-        } = facts;
-        let words = [
-            token,
-            secret_address,
-            proc_view,
-            witness_by_pid,
-            relay_fd,
-            relay_inode,
-        ];
+        let words: [u64; FACT_WORDS] = zerocopy::transmute!(facts);
         for (index, word) in words.into_iter().enumerate() {
             mapping.word(FACTS + 8 * index).store(word, Relaxed);
         }
@@ -72,22 +65,9 @@ impl Header {
     }
 
     pub fn facts(&self) -> Facts {
-        let [
-            token,
-            secret_address,
-            proc_view,
-            witness_by_pid,
-            relay_fd,
-            relay_inode,
-        ] = std::array::from_fn(|index| self.0.word(FACTS + 8 * index).load(Relaxed));
-        Facts {
-            token,
-            secret_address,
-            proc_view,
-            witness_by_pid,
-            relay_fd,
-            relay_inode,
-        }
+        let words: [u64; FACT_WORDS] =
+            std::array::from_fn(|index| self.0.word(FACTS + 8 * index).load(Relaxed));
+        zerocopy::transmute!(words)
     }
 
     #[inline]

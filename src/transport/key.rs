@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use nix::unistd::Pid;
 use xpmem_shim::{Attachment, Permit};
 
 use super::direct::Direct;
@@ -14,6 +15,7 @@ use super::wire::{Key, covers};
 use crate::error::{Error, Result};
 use crate::os::host::page_size;
 use crate::os::mapping::Mapping;
+use crate::os::pages;
 use crate::os::span::Span;
 
 /// How a key's memory can be mapped.
@@ -24,19 +26,31 @@ pub enum Mappable {
     No,
 }
 
+/// Whether this process must outlive the key's owner.
+///
+/// `process_vm_*` holds the owner's address space. If the owner dies meanwhile, it is the caller that
+/// closes its XPMEM windows, and most modules answer that with SIGKILL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caution {
+    /// Those calls are kept from owners that use XPMEM.
+    OutliveOwner,
+    None,
+}
+
 #[derive(Clone)]
 pub struct RemoteKey {
     direct: Option<Direct>,
     pub wire: Key,
     pub peer: Arc<Peer>,
     pub mappable: Mappable,
+    caution: Caution,
     /// The attachment behind [`Self::pointer`].
     attached: OnceLock<Arc<Attachment>>,
 }
 
 impl RemoteKey {
     /// Fails with [`Error::Unreachable`] if no path serves the key.
-    pub fn open(process: &'static Process, wire: Key) -> Result<Self> {
+    pub fn open(process: &'static Process, wire: Key, caution: Caution) -> Result<Self> {
         if wire.slot == NO_SLOT {
             return Err(Error::Unreachable("its table of registrations is full"));
         }
@@ -44,7 +58,7 @@ impl RemoteKey {
         if wire.slot >= SLOTS || wire.generation == 0 {
             return Err(Error::Malformed("key"));
         }
-        let mut key = Self::open_lent(process, wire)?;
+        let mut key = Self::open_lent(process, wire, caution)?;
         if let Mappable::Arena(mapping) = &key.mappable {
             key.direct = Some(Direct::new(&wire, mapping, &key.peer));
         }
@@ -52,7 +66,11 @@ impl RemoteKey {
     }
 
     /// As [`Self::open`], for a buffer that its owner keeps alive without a registration.
-    pub(super) fn open_lent(process: &'static Process, wire: Key) -> Result<Self> {
+    pub(super) fn open_lent(
+        process: &'static Process,
+        wire: Key,
+        caution: Caution,
+    ) -> Result<Self> {
         if !wire.is_consistent() {
             return Err(Error::Malformed("key"));
         }
@@ -68,18 +86,48 @@ impl RemoteKey {
         } else {
             Mappable::No
         };
-        if matches!(mappable, Mappable::No) && peer.cma().is_err() {
-            return Err(Error::Unreachable(
-                "neither a mapping nor process_vm_readv is allowed",
-            ));
-        }
-        Ok(Self {
+        let key = Self {
             direct: None,
             wire,
             peer,
             mappable,
+            caution,
             attached: OnceLock::new(),
-        })
+        };
+        if matches!(key.mappable, Mappable::No) && key.cma().is_err() {
+            return Err(Error::Unreachable(
+                "neither a mapping nor process_vm_readv is allowed",
+            ));
+        }
+        Ok(key)
+    }
+
+    /// The owner's pid, if `process_vm_*` may be used on it.
+    pub fn cma(&self) -> Result<Pid> {
+        if self.shuns_cma() {
+            return Err(Error::Unreachable(
+                "its death in process_vm_readv could be ours",
+            ));
+        }
+        self.peer.cma()
+    }
+
+    pub fn shuns_cma(&self) -> bool {
+        self.caution == Caution::OutliveOwner && self.peer.uses_xpmem()
+    }
+
+    pub fn is_revocable(&self) -> bool {
+        self.wire.flags & Key::REVOCABLE != 0
+    }
+
+    /// Whether a page of the owner's is known to be anonymous, and its own.
+    pub(super) fn has_private_page(&self, process: &Process, address: u64) -> bool {
+        // Asking /proc would hold its address space too.
+        if self.shuns_cma() {
+            return self.wire.flags & Key::PRIVATE != 0;
+        }
+        let proc_is_ours = process.header.facts().proc_view != 0;
+        proc_is_ours && self.cma().is_ok_and(|pid| pages::is_private(pid, address))
     }
 
     /// Whether the key covers a range, grants a right, and is still valid.
@@ -119,9 +167,8 @@ impl RemoteKey {
 
     /// Holds off the owner's revocation, if it may revoke. Check the key's validity afterwards.
     pub(super) fn announce_write(&self, process: &Process) -> Option<Notice<'_>> {
-        let revocable = self.wire.flags & Key::REVOCABLE != 0;
         let header = &self.peer.header;
-        revocable
+        self.is_revocable()
             .then(|| header.announce_write(self.wire.slot, self.peer.our_witness, process.id.token))
     }
 

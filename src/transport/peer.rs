@@ -8,7 +8,7 @@ use nix::sys::stat::{FileStat, SFlag};
 use nix::unistd::Pid;
 use xpmem_shim::{Permit, SegmentId};
 
-use super::directory::{Opened, kind, open_through_proc};
+use super::directory::{Opened, kind, open_arena_through_proc, open_through_proc};
 use super::header::{self, Header};
 use super::process::{Process, lock};
 use super::wire::{Backing, ProcessId};
@@ -32,6 +32,7 @@ pub struct Peer {
     process: &'static Process,
     witness: Witness,
     shares_network: bool,
+    uses_xpmem: bool,
     pid: Option<Pid>,
     /// Kept only where getting it again would mean waiting for the peer.
     arena: OnceLock<OwnedFd>,
@@ -81,6 +82,7 @@ impl Peer {
             process,
             witness,
             shares_network,
+            uses_xpmem: theirs.uses_xpmem != 0,
             pid,
             arena,
             cma: OnceLock::new(),
@@ -97,7 +99,9 @@ impl Peer {
 
     /// Whether even its last thread has ended, so that it cannot touch our memory any more.
     pub fn has_exited(&self) -> bool {
-        !self.is_alive() && self.witness.has_exited(self.process.id.token)
+        // A witness by pid holds the address space for a moment: see `Caution`. So it is asked last.
+        let shows_arena = || !self.shares_network && open_arena_through_proc(self.id).is_some();
+        !self.is_alive() && !shows_arena() && self.witness.has_exited(self.process.id.token)
     }
 
     /// Maps a range of its arena.
@@ -144,13 +148,8 @@ impl Peer {
         })
     }
 
-    /// Whether a page of it is known to be anonymous, and its own.
-    pub fn has_private_page(&self, address: u64) -> bool {
-        let proc_is_ours = self.process.header.facts().proc_view != 0;
-        proc_is_ours
-            && self
-                .cma()
-                .is_ok_and(|pid| crate::os::pages::is_private(pid, address))
+    pub fn uses_xpmem(&self) -> bool {
+        self.uses_xpmem
     }
 
     /// After a refusal: a process can become non-dumpable, or get a seccomp filter, at any time.
@@ -189,6 +188,11 @@ impl Peer {
         let permit = permit.ok().filter(|_| self.is_alive());
         permits.push((segment, permit.clone()));
         permit
+    }
+
+    /// Wakes its service thread, whose socket has the number that no interface has.
+    pub fn wake_service(&self) {
+        self.wake(Name::service(self.id.token).number);
     }
 
     /// Wakes its interface at an arena offset.

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use nix::sys::stat::fstat;
 use xpmem_shim::{Choice, Unusable, Xpmem};
 
+use super::cooperate::{Board, Porter};
 use super::counters::Ledger;
 use super::directory::Directory;
 use super::header::{self, Facts, Header};
@@ -30,6 +31,7 @@ pub struct Process {
     pub xpmem: std::result::Result<Xpmem, Unusable>,
     pub directory: Directory,
     pub ledger: Ledger,
+    pub porter: Porter,
     /// The release of the UCX that uses the transport, for the report.
     pub ucx_release: OnceLock<String>,
     pub(super) arena: Arena,
@@ -61,11 +63,14 @@ impl Process {
 
     fn create(settings: &Settings) -> Result<&'static Self> {
         let token = Witness::token_from(host::random());
-        let secret: &'static u64 = Box::leak(Box::new(host::random()));
+        let secret: &'static u64 = Box::leak(Box::new(host::random().max(1)));
         datagram::probe()?;
         let arena = Arena::new()?;
         let service = Service::bind(token)?;
         let (relay_fd, relay_inode) = service.relay()?;
+        let xpmem = xpmem_shim::detect(&settings.xpmem).xpmem;
+        let (_, header) = arena.allocate(header::LEN)?;
+        let (porter_offset, porter) = arena.allocate(Board::BYTES)?;
         let facts = Facts {
             token,
             secret_address: std::ptr::from_ref(secret) as u64,
@@ -73,6 +78,8 @@ impl Process {
             witness_by_pid: Witness::own_by_pid().map_or(0, |witness| witness.0),
             relay_fd: relay_fd as u64,
             relay_inode,
+            porter_offset,
+            uses_xpmem: xpmem.is_ok().into(),
         };
         let process: &'static Self = Box::leak(Box::new(Self {
             id: ProcessId {
@@ -82,9 +89,10 @@ impl Process {
                 arena_fd: arena.as_fd().as_raw_fd(),
                 arena_inode: fstat(&arena).during("inspecting shared memory")?.st_ino as u32,
             },
-            header: Header::create(arena.allocate(header::LEN)?.1, facts),
+            header: Header::create(header, facts),
+            porter: Porter::new(Board::create(porter.into())),
             settings: settings.clone(),
-            xpmem: xpmem_shim::detect(&settings.xpmem).xpmem,
+            xpmem,
             directory: Directory::default(),
             ledger: Ledger::default(),
             ucx_release: OnceLock::new(),

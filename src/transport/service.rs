@@ -1,8 +1,8 @@
 //! The process's one thread, and the sockets by which sleepers are woken.
 //!
-//! The thread sleeps but for two requests: it hands the arena to peers that cannot open it through
-//! `/proc`, and it passes on wake-ups from peers that cannot see our sockets. It also holds the
-//! life word, so its end is how peers learn of ours.
+//! The thread sleeps but for three requests: it hands the arena to peers that cannot open it through
+//! `/proc`, it passes on wake-ups from peers that cannot see our sockets, and it does the porter's
+//! work if no other thread polls. It also holds the life word, so its end is how peers learn of ours.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::mpsc;
@@ -70,7 +70,7 @@ impl Service {
         });
     }
 
-    fn serve(&self, process: &Process) -> ! {
+    fn serve(&self, process: &'static Process) -> ! {
         loop {
             let mut waits = [&self.socket, &self.relay_out]
                 .map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
@@ -88,6 +88,9 @@ impl Service {
                 });
                 answered = true;
             }
+            if answered {
+                hooks::taking_faults(|| process.porter.serve(process));
+            }
             // The application has closed our descriptors. We still live, so the thread must too.
             if !answered && polled != Err(Errno::EINTR) {
                 std::thread::sleep(std::time::Duration::from_millis(100));
@@ -96,7 +99,10 @@ impl Service {
     }
 
     fn answer(&self, process: &Process, request: &datagram::Received) {
-        let Some(from) = request.from else { return };
+        // A mere wake-up carries 0.
+        let Some(from) = request.from.filter(|_| request.word != 0) else {
+            return;
+        };
         // In a user namespace that maps nobody, all users look alike. The secret tells them apart.
         let ours = [getuid(), geteuid()].map(|uid| uid.as_raw());
         let same_user = request

@@ -74,6 +74,8 @@ impl Key {
     pub const IN_SEGMENT: u32 = 1 << 9;
     /// The owner may invalidate the key while it is in use, so writers announce themselves.
     pub const REVOCABLE: u32 = 1 << 10;
+    /// The owner has found the middle of the range to be in an anonymous page of its own.
+    pub const PRIVATE: u32 = 1 << 11;
 
     /// Whether the range and its backing make sense together.
     pub fn is_consistent(&self) -> bool {

@@ -49,7 +49,7 @@ pub fn register<D: Domain>(plugin: &'static Plugin, transport_name: &str) {
     component.set(
         16,
         [
-            query_md_resources as Function,
+            query_md_resources::<D> as Function,
             md::open::<D> as Function,
             unsupported as Function,
             unpack,
@@ -113,7 +113,7 @@ pub fn register<D: Domain>(plugin: &'static Plugin, transport_name: &str) {
     }
 }
 
-unsafe extern "C" fn query_md_resources(
+unsafe extern "C" fn query_md_resources<D: Domain>(
     component: Component,
     resources: *mut *mut c_void,
     count: *mut c_uint,
@@ -124,10 +124,10 @@ unsafe extern "C" fn query_md_resources(
         unsafe {
             (*resources, *count) = (ptr::null_mut(), 0);
             match plugin.start() {
-                Ok(Some(_)) => {
+                Ok(Some(process)) if D::is_offered(process) => {
                     (plugin.imports.uct_md_query_single_md_resource)(component.0, resources, count)
                 }
-                Ok(None) => Status::OK,
+                Ok(_) => Status::OK,
                 Err(status) => status,
             }
         }
@@ -180,8 +180,9 @@ unsafe extern "C" fn rkey_unpack_13<D: Domain>(
     status(|| {
         // SAFETY: UCX passes what a peer's `mkey_pack` wrote.
         let wire = unsafe { read_record::<Key>(packed, None) }?;
-        let mut key = match RemoteKey::open(Process::current().ok_or(Status::UNREACHABLE)?, wire) {
-            Ok(key) if D::serves(&key) => key,
+        let process = Process::current().ok_or(Status::UNREACHABLE)?;
+        let mut key = match RemoteKey::open(process, wire, D::caution(process)) {
+            Ok(key) if D::serves(process, &key) => key,
             Err(malformed @ Error::Malformed(_)) => return Err(malformed.into()),
             // UCP then sends the bytes as messages. Any other status can make it abort.
             _ => return Err(Status::UNREACHABLE),

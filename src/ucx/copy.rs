@@ -1,4 +1,8 @@
 //! The `xpshm_copy` domain: zero-copy put and get on any host memory, shared with the peer.
+//!
+//! With XPMEM, `process_vm_*` cannot promise to outlive a peer: see [`Caution`]. A transport is not
+//! told whether an endpoint is in UCP's peer-failure mode. So there the domain withdraws that promise,
+//! and a twin, `xpshm_safe`, makes it. UCP takes the twin only where it needs the promise.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -17,12 +21,12 @@ use super::zcopy::{self, Notice};
 use crate::error::{Error, Result};
 use crate::transport::access::Access;
 use crate::transport::cooperate::{Board, Helper, Initiator, Outstanding};
-use crate::transport::key::RemoteKey;
+use crate::transport::key::{Caution, Mappable, RemoteKey};
 use crate::transport::peer::Peer;
 use crate::transport::process::{Block, Process};
 use crate::transport::wire::Address;
 
-pub struct CopyDomain {
+pub struct CopyDomain<const TWIN: bool> {
     helper: Helper,
     pub access: Access,
     block: Block,
@@ -45,7 +49,7 @@ pub enum Entry {
     Notify(Notice),
 }
 
-impl Ep<CopyDomain> {
+impl<const TWIN: bool> Ep<CopyDomain<TWIN>> {
     pub fn queue(&self, entry: Entry) {
         self.link.in_progress.borrow_mut().push_back(entry);
         self.enlist();
@@ -67,7 +71,11 @@ impl Ep<CopyDomain> {
     }
 }
 
-impl Drop for CopyDomain {
+fn needs_twin(process: &Process) -> bool {
+    process.xpmem.is_ok() && process.settings.cma
+}
+
+impl<const TWIN: bool> Drop for CopyDomain<TWIN> {
     fn drop(&mut self) {
         if !self.access.process.is_inherited() && self.helper.close() {
             self.block.spare(Board::BYTES);
@@ -75,21 +83,36 @@ impl Drop for CopyDomain {
     }
 }
 
-impl Domain for CopyDomain {
-    const NAME: &'static str = "xpshm_copy";
-    const CONFIG_PREFIX: &'static CStr = c"XPSHM_COPY_";
-    const KIND: u32 = 2;
+impl<const TWIN: bool> Domain for CopyDomain<TWIN> {
+    const NAME: &'static str = if TWIN { "xpshm_safe" } else { "xpshm_copy" };
+    const CONFIG_PREFIX: &'static CStr = if TWIN { c"XPSHM_SAFE_" } else { c"XPSHM_COPY_" };
+    const KIND: u32 = if TWIN { 3 } else { 2 };
     const HOLDS_SETTINGS: bool = false;
-    const PUT_SGL: Option<Function> = Some(zcopy::put_sgl as Function);
+    const PUT_SGL: Option<Function> = Some(zcopy::put_sgl::<TWIN> as Function);
 
     type Link = Link;
+
+    fn is_offered(process: &Process) -> bool {
+        !TWIN || needs_twin(process)
+    }
+
+    fn caution(process: &Process) -> Caution {
+        if !TWIN && needs_twin(process) {
+            Caution::None
+        } else {
+            Caution::OutliveOwner
+        }
+    }
 
     fn memory_flags(_: &Process) -> u64 {
         md::REG | md::NEED_RKEY | md::INVALIDATE | md::INVALIDATE_RMA
     }
 
-    fn serves(_: &RemoteKey) -> bool {
-        true
+    /// The twin has only windows, and for a new buffer messages are faster. Revocable keys are those
+    /// of a rendezvous, which can still take either way.
+    fn serves(process: &'static Process, key: &RemoteKey) -> bool {
+        let needs_window = matches!(key.mappable, Mappable::Segment(_)) && key.shuns_cma();
+        !(TWIN && needs_window && key.is_revocable()) || process.porter.window_pays(process, key)
     }
 
     fn describe(attr: &mut IfaceAttr) {
@@ -100,18 +123,19 @@ impl Domain for CopyDomain {
     }
 
     fn cost(process: &Process, operation: Option<u32>) -> Cost {
-        cost::of_zcopy(process.xpmem.is_ok(), operation)
+        let cost = cost::of_zcopy(process.xpmem.is_ok(), operation);
+        if TWIN { cost.runner_up() } else { cost }
     }
 
     fn add_operations(ops: &mut IfaceOps) {
-        ops.ep_put_zcopy = zcopy::put as Function;
-        ops.ep_get_zcopy = zcopy::get as Function;
+        ops.ep_put_zcopy = zcopy::put::<TWIN> as Function;
+        ops.ep_get_zcopy = zcopy::get::<TWIN> as Function;
     }
 
     fn open(process: &'static Process, _: &IfaceParams) -> Result<Self> {
         let (block, mapping) = process.share(Board::BYTES)?;
         Ok(Self {
-            helper: Helper::new(Board::create(mapping.into())),
+            helper: Helper::new(Board::create(mapping.into()), Self::caution(process)),
             access: Access::new(process),
             block,
         })

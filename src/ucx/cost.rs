@@ -17,6 +17,17 @@ pub struct Cost {
     pub bandwidth: f64,
 }
 
+impl Cost {
+    /// Just enough dearer to lose a tie.
+    pub fn runner_up(self) -> Self {
+        Self {
+            overhead: self.overhead * 1.1,
+            bandwidth: self.bandwidth * 0.9,
+            ..self
+        }
+    }
+}
+
 /// The cost of an operation, which UCP's new protocols go by. Without one, the interface's own
 /// figures, by which UCP picks transports and its old protocols switch to rendezvous.
 pub fn of_queue(operation: Option<u32>) -> Cost {

@@ -1,4 +1,4 @@
-//! What the plugin's two components do differently. The rest of `ucx` is generic over this.
+//! What the plugin's components do differently. The rest of `ucx` is generic over this.
 
 use std::ffi::CStr;
 use std::rc::Rc;
@@ -8,7 +8,7 @@ use super::ep::Ep;
 use super::iface::Iface;
 use super::sys::{Completion, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
 use crate::error::Result;
-use crate::transport::key::RemoteKey;
+use crate::transport::key::{Caution, RemoteKey};
 use crate::transport::process::{Block, Process};
 use crate::transport::wire::Address;
 
@@ -17,7 +17,7 @@ pub trait Domain: Sized + 'static {
     /// The component's name, by which `UCX_ALLOC_PRIO` knows it.
     const NAME: &'static str;
     const CONFIG_PREFIX: &'static CStr;
-    /// Tells the two apart in an address.
+    /// Tells them apart in an address.
     const KIND: u32;
     /// Whether its configuration table is the one with the plugin's settings.
     const HOLDS_SETTINGS: bool;
@@ -27,10 +27,18 @@ pub trait Domain: Sized + 'static {
     /// The state of an endpoint.
     type Link;
 
+    /// Whether this process has a use for it.
+    fn is_offered(_: &Process) -> bool {
+        true
+    }
+    /// Only an interface that outlives its peers is offered to UCP's peer-failure mode.
+    fn caution(_: &Process) -> Caution {
+        Caution::OutliveOwner
+    }
     /// `UCT_MD_FLAG_*`.
     fn memory_flags(process: &Process) -> u64;
-    /// Whether every operation that the interface offers works with the key.
-    fn serves(key: &RemoteKey) -> bool;
+    /// Whether every operation that the interface offers works with the key, and is worth using.
+    fn serves(process: &'static Process, key: &RemoteKey) -> bool;
     fn describe(attr: &mut IfaceAttr);
     /// The cost of a `UCT_EP_OP_*`, or in general.
     fn cost(process: &Process, operation: Option<u32>) -> Cost;

@@ -1,4 +1,4 @@
-//! Endpoints: what both domains do alike.
+//! Endpoints: what all domains do alike.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;

@@ -1,4 +1,4 @@
-//! Interfaces: what both domains do alike.
+//! Interfaces: what all domains do alike.
 //!
 //! UCX lets one thread at a time into an interface, but its callbacks come back in from inside our
 //! own calls. So state is in cells, and no borrow is held across a callback.
@@ -26,6 +26,7 @@ use super::sys::{
 };
 use super::{address, cost};
 use crate::transport::Alarm;
+use crate::transport::key::Caution;
 use crate::transport::process::Process;
 
 const POLLS_PER_BEAT: u32 = 1024;
@@ -254,10 +255,10 @@ unsafe extern "C" fn query<D: Domain>(iface: &Iface<D>, attr: *mut IfaceAttr) ->
         (attr.overhead, attr.latency, attr.bandwidth) =
             (cost.overhead, [cost.latency, 0.0], [cost.bandwidth, 0.0]);
         (attr.device_addr_len, attr.iface_addr_len) = (address::DEVICE_LEN, address::IFACE_LEN);
-        attr.flags = iface::CONNECT_TO_IFACE
-            | iface::PENDING
-            | iface::ERRHANDLE_PEER_FAILURE
-            | iface::EP_CHECK;
+        attr.flags = iface::CONNECT_TO_IFACE | iface::PENDING | iface::EP_CHECK;
+        if D::caution(iface.process) == Caution::OutliveOwner {
+            attr.flags |= iface::ERRHANDLE_PEER_FAILURE;
+        }
         attr.event_flags = iface::EVENT_SEND_COMP | iface::EVENT_RECV | iface::EVENT_FD;
         attr.ctl_device = flags::UCS_SYS_DEVICE_ID_UNKNOWN;
         for caps in [&mut attr.put, &mut attr.get] {
@@ -355,6 +356,7 @@ extern "C" fn poll_thoroughly<D: Domain>(iface: &Iface<D>) -> c_uint {
         if polls >= POLLS_PER_BEAT {
             polls = 0;
             iface.state.beat();
+            iface.process.porter.serve_if_rung(iface.process);
             iface.tick_if_due();
         }
         iface.polls.set(polls);

@@ -307,6 +307,11 @@ unsafe extern "C" fn mkey_pack_16(
         {
             key.flags &= !Key::IN_SEGMENT;
         }
+        // A peer that must outlive us cannot look for itself.
+        let asks = Key::IN_SEGMENT | Key::REVOCABLE;
+        if key.flags & asks == asks && pages::is_private("self", key.start + key.len / 2) {
+            key.flags |= Key::PRIVATE;
+        }
         let mut bytes = [0; Key::PACKED_LEN];
         key.pack(&mut bytes);
         // SAFETY: UCX passes a buffer of the size that `query` gave.

@@ -110,7 +110,8 @@ fn register_in(libuct: Library) -> Result<(), String> {
                 .unwrap_or_default()
                 .name;
         component::register::<QueueDomain>(plugin, &name);
-        component::register::<CopyDomain>(plugin, &name);
+        component::register::<CopyDomain<false>>(plugin, &name);
+        component::register::<CopyDomain<true>>(plugin, &name);
     }
     Ok(())
 }

@@ -222,7 +222,7 @@ impl Domain for QueueDomain {
         md::ALLOC | md::NEED_RKEY | if process.xpmem.is_ok() { md::REG } else { 0 }
     }
 
-    fn serves(key: &RemoteKey) -> bool {
+    fn serves(_: &'static Process, key: &RemoteKey) -> bool {
         !matches!(key.mappable, Mappable::No)
     }
 

@@ -16,7 +16,7 @@ use crate::transport::access::{Direction, Transfer};
 
 pub const MAX_IOV: usize = 16;
 
-type CopyEp = Ep<CopyDomain>;
+type CopyEp<const TWIN: bool> = Ep<CopyDomain<TWIN>>;
 
 /// A completion that UCX has lent us until we count it down.
 pub struct Notice(NonNull<Completion>);
@@ -32,7 +32,7 @@ impl Notice {
     }
 }
 
-fn admit(ep: &CopyEp) -> Result<(), Status> {
+fn admit<const TWIN: bool>(ep: &CopyEp<TWIN>) -> Result<(), Status> {
     ep.is_next()?;
     if CopyDomain::has_room(ep) {
         Ok(())
@@ -42,8 +42,8 @@ fn admit(ep: &CopyEp) -> Result<(), Status> {
 }
 
 /// The parts are used until the operation completes.
-fn transfer(
-    ep: &CopyEp,
+fn transfer<const TWIN: bool>(
+    ep: &CopyEp<TWIN>,
     direction: Direction,
     parts: impl Iterator<Item = Span<'static>> + Clone,
     mut remote: u64,
@@ -63,9 +63,10 @@ fn transfer(
     key.covers(remote, total, direction.right())?;
 
     // Parts too small to share go in one call.
+    let may_join = !ep.link.initiator.leaves_to_owner(key, direction);
     let (mut small, mut in_progress) = (Vec::new(), false);
     let outcome = parts.filter(|part| part.len() > 0).try_for_each(|local| {
-        if local.len() < total && local.len() < access.process.settings.cooperate_min {
+        if may_join && local.len() < total && local.len() < access.process.settings.cooperate_min {
             small.push((local, remote));
         } else if let Some(job) = ep.link.initiator.copy(
             access,
@@ -96,8 +97,8 @@ fn transfer(
     Err(CopyDomain::notify_when_idle(ep, completion))
 }
 
-pub unsafe extern "C" fn put(
-    ep: &CopyEp,
+pub unsafe extern "C" fn put<const TWIN: bool>(
+    ep: &CopyEp<TWIN>,
     iov: *const Iov,
     count: usize,
     remote: u64,
@@ -109,8 +110,8 @@ pub unsafe extern "C" fn put(
     status(|| transfer(ep, Direction::Put, parts, remote, rkey, completion))
 }
 
-pub unsafe extern "C" fn get(
-    ep: &CopyEp,
+pub unsafe extern "C" fn get<const TWIN: bool>(
+    ep: &CopyEp<TWIN>,
     iov: *const Iov,
     count: usize,
     remote: u64,
@@ -123,8 +124,8 @@ pub unsafe extern "C" fn get(
 }
 
 /// A scatter-gather put, from 1.22. It is complete when it returns.
-pub unsafe extern "C" fn put_sgl(
-    ep: &CopyEp,
+pub unsafe extern "C" fn put_sgl<const TWIN: bool>(
+    ep: &CopyEp<TWIN>,
     buffers: *const *const u8,
     lengths: *const usize,
     _handles: *const c_void,

@@ -35,7 +35,7 @@ impl Access {
             total = total.wrapping_add(local.len());
         }
         let by_cma = || {
-            let pid = key.peer.cma()?;
+            let pid = key.cma()?;
             let outcome = if direction == Direction::Get && dense::pays(pairs.clone()) {
                 dense::gather(pid, pairs.clone())
             } else {
@@ -71,7 +71,7 @@ impl Access {
         let (start, len) = (key.wire.start, key.wire.len as usize);
         let asked = self.demand.borrow_mut().add(key, count);
         let pays = len > 0 && asked >= len / host::page_size() && self.fits_windows(key);
-        if pays || key.peer.cma().is_err() {
+        if pays || key.cma().is_err() {
             self.choose_for_range(key, start, len)
         } else {
             Path::Cma

@@ -61,10 +61,14 @@ impl Board {
         self.0.word(0).load(Relaxed) == MAGIC
     }
 
-    /// Changes with each posting, and ends in that job's index. It is only a hint.
+    /// Changes with each posting. On an interface's board it ends in that job's index, as a hint.
     #[inline(always)]
     pub(super) fn bell(&self) -> &AtomicU64 {
         self.0.word(BELL)
+    }
+
+    pub(super) fn ring_again(&self) {
+        self.bell().fetch_add(1, Release);
     }
 
     pub(super) fn claim_word(&self, job: usize) -> &AtomicU64 {

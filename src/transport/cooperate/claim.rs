@@ -31,6 +31,10 @@ impl State {
         self.0 >> 48 << 48 | u64::from(unclaimed.end) << 24 | u64::from(unclaimed.start)
     }
 
+    fn is_open_to_help(self) -> bool {
+        self.has(POSTED) && !self.has(REFUSED) && !self.unclaimed().is_empty()
+    }
+
     fn has(self, flag: u64) -> bool {
         self.0 & flag != 0
     }
@@ -97,12 +101,27 @@ impl Front {
     }
 }
 
+/// Whether there are units left that the helper may yet take.
+pub fn is_open_to_help(word: &AtomicU64) -> bool {
+    State(word.load(Relaxed)).is_open_to_help()
+}
+
+pub fn is_held(word: &AtomicU64) -> bool {
+    State(word.load(Relaxed)).has(HELD)
+}
+
+/// As [`Front::request_wake`], for an initiator that leaves every unit to the helper.
+pub fn request_wake_at_end(word: &AtomicU64) -> bool {
+    let state = State(word.fetch_or(WAKE, Relaxed));
+    state.has(HELD) || state.is_open_to_help()
+}
+
 /// Claims up to `most` units at the back, if the job is open to help.
 pub fn take_back(word: &AtomicU64, size: impl Fn(u32) -> u32) -> Option<Range<u32>> {
     let mut state = State(word.load(Relaxed));
     loop {
         let Range { start, end } = state.unclaimed();
-        if !state.has(POSTED) || state.has(HELD | REFUSED) || start >= end {
+        if !state.is_open_to_help() || state.has(HELD) {
             return None;
         }
         let back = end - size(end - start).clamp(1, end - start);

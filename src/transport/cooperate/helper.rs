@@ -9,19 +9,21 @@ use crate::error::{Error, Result};
 use crate::os::datagram::Name;
 use crate::transport::access::{Access, Direction, Transfer};
 use crate::transport::counters::Counter;
-use crate::transport::key::RemoteKey;
+use crate::transport::key::{Caution, RemoteKey};
 use crate::transport::registry::{NO_SLOT, Pin};
 use crate::transport::wire::rights;
 
 pub struct Helper {
     board: Board,
+    caution: Caution,
     last_bell: Cell<u64>,
 }
 
 impl Helper {
-    pub fn new(board: Board) -> Self {
+    pub fn new(board: Board, caution: Caution) -> Self {
         Self {
             board,
+            caution,
             last_bell: Cell::new(0),
         }
     }
@@ -57,12 +59,34 @@ impl Helper {
     #[inline(never)]
     fn answer(&self, access: &Access, bell: u64) -> usize {
         self.last_bell.set(bell);
+        if !access.process.settings.cooperate {
+            return 0;
+        }
+        let shift = Shift {
+            board: &self.board,
+            access,
+            caution: self.caution,
+        };
+        shift.work_from(bell as usize % JOBS)
+    }
+}
+
+/// One pass over a board. A board has one at a time.
+pub(super) struct Shift<'a> {
+    pub board: &'a Board,
+    pub access: &'a Access,
+    pub caution: Caution,
+}
+
+impl Shift<'_> {
+    /// Counts the jobs that it took part in.
+    pub fn work_from(&self, first: usize) -> usize {
         (0..JOBS)
-            .filter(|step| self.help(access, (bell as usize % JOBS + step) % JOBS))
+            .filter(|step| self.help((first + step) % JOBS))
             .count()
     }
 
-    fn help(&self, access: &Access, job: usize) -> bool {
+    fn help(&self, job: usize) -> bool {
         let word = self.board.claim_word(job);
         // The description may be changing until a chunk is held. It only sizes that chunk here.
         let size = |_| Cut::new(self.board.description(job).lent.len as usize).first();
@@ -71,12 +95,12 @@ impl Helper {
         };
         let description = self.board.description(job);
         let must_wake = self
-            .copy_chunks(access, job, description, &mut chunk)
+            .copy_chunks(job, description, &mut chunk)
             .unwrap_or_else(|error| {
                 tracing::debug!(%error, "handed back a chunk");
                 claim::hand_back(word, &chunk)
             });
-        let process = access.process;
+        let process = self.access.process;
         let (owner, number) = (description.lent.owner, description.alarm);
         if must_wake {
             match process.directory.find(process, owner) {
@@ -94,7 +118,6 @@ impl Helper {
     /// Returns whether the initiator must be woken. On an error, `chunk` is still held.
     fn copy_chunks(
         &self,
-        access: &Access,
         job: usize,
         description: Description,
         chunk: &mut Range<u32>,
@@ -106,8 +129,8 @@ impl Helper {
             generation,
             ..
         } = description;
-        let malformed = Error::Malformed("job");
-        if lent.slot != NO_SLOT || !access.process.settings.cooperate {
+        let (access, malformed) = (self.access, Error::Malformed("job"));
+        if lent.slot != NO_SLOT {
             return Err(malformed);
         }
         let direction = if lent.flags & rights::PUT != 0 {
@@ -115,7 +138,7 @@ impl Helper {
         } else {
             Direction::Get
         };
-        let key = RemoteKey::open_lent(access.process, lent)?;
+        let key = RemoteKey::open_lent(access.process, lent, self.caution)?;
         let cut = Cut::new(lent.len as usize);
         let mut chosen = None;
         loop {

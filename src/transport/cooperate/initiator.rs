@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::Release;
 
 use super::board::{Board, Cut, Description, JOBS};
 use super::claim::{Front, Step};
+use super::errand::{Desk, Errand};
 use crate::error::{Error, Result};
-use crate::transport::access::{Access, Path, Transfer};
+use crate::transport::access::{Access, Direction, Path, Transfer};
 use crate::transport::key::RemoteKey;
 use crate::transport::peer::Peer;
 use crate::transport::wire::Address;
@@ -25,6 +26,7 @@ pub struct Initiator {
     /// Our own interface, by which the helper can wake us.
     alarm: u64,
     board: OnceCell<Result<Rc<Board>>>,
+    desk: OnceCell<Rc<Desk>>,
     postings: Cell<u64>,
     misses: Cell<u8>,
     pause: Cell<u8>,
@@ -36,6 +38,7 @@ impl Initiator {
             address,
             alarm,
             board: OnceCell::new(),
+            desk: OnceCell::new(),
             postings: Cell::new(0),
             misses: Cell::new(0),
             pause: Cell::new(0),
@@ -50,6 +53,14 @@ impl Initiator {
         key: &RemoteKey,
         transfer: Transfer<'static>,
     ) -> Result<Option<Outstanding>> {
+        if self.leaves_to_owner(key, transfer.direction) {
+            let desk = self.desk.get_or_init(Rc::default);
+            let mut errand = Errand::new(desk, key, transfer, self.alarm);
+            return match errand.poll(access) {
+                Some(outcome) => outcome.map(|()| None),
+                None => Ok(Some(Outstanding::Errand(errand))),
+            };
+        }
         let path = access.choose(key, transfer);
         let Some(mut job) = self.post(access, key, path, transfer) else {
             return access
@@ -65,10 +76,12 @@ impl Initiator {
             std::hint::spin_loop();
         }
         self.note(true);
-        Ok(Some(Outstanding {
-            job,
-            key: key.clone(),
-        }))
+        Ok(Some(Outstanding::Shared(job, key.clone())))
+    }
+
+    /// Whether such a transfer is an [`Errand`].
+    pub fn leaves_to_owner(&self, key: &RemoteKey, direction: Direction) -> bool {
+        direction == Direction::Put && key.is_revocable() && key.peer.id == self.address.process
     }
 
     fn post(
@@ -153,7 +166,7 @@ impl Initiator {
     }
 }
 
-struct Job {
+pub struct Job {
     board: Rc<Board>,
     place: usize,
     front: Front,
@@ -199,33 +212,40 @@ impl Job {
     }
 }
 
-/// A transfer of which the helper holds the last chunk.
-pub struct Outstanding {
-    job: Job,
-    key: RemoteKey,
+/// A transfer that waits for the peer.
+pub enum Outstanding {
+    /// The helper holds the last chunk.
+    Shared(Job, RemoteKey),
+    Errand(Errand),
 }
 
 impl Outstanding {
     /// The outcome, once nobody touches the local memory any more. Call it no more after that.
     pub fn poll(&mut self, access: &Access) -> Option<Result<()>> {
-        self.job
-            .advance(access, &self.key)
-            .map(|outcome| outcome.map(drop))
+        match self {
+            Self::Shared(job, key) => job.advance(access, key).map(|outcome| outcome.map(drop)),
+            Self::Errand(errand) => errand.poll(access),
+        }
     }
 
     /// Makes the transfer fail. It still ends only with the helper's chunk, or with the helper.
     pub fn cancel(&mut self) {
-        self.job.failure.get_or_insert(Error::Cancelled);
+        match self {
+            Self::Shared(job, _) => _ = job.failure.get_or_insert(Error::Cancelled),
+            Self::Errand(errand) => errand.cancel(),
+        }
     }
 
     /// Returns whether the caller may sleep until the helper wakes it.
     pub fn arm(&self) -> bool {
-        // A job that has failed may be waiting for the helper's death, of which nobody would tell us.
-        self.job.failure.is_none()
-            && self.key.peer.is_alive()
-            && self
-                .job
-                .front
-                .request_wake(self.job.board.claim_word(self.job.place))
+        match self {
+            // A job that has failed may be waiting for the helper's death, of which nobody would tell us.
+            Self::Shared(job, key) => {
+                job.failure.is_none()
+                    && key.peer.is_alive()
+                    && job.front.request_wake(job.board.claim_word(job.place))
+            }
+            Self::Errand(errand) => errand.arm(),
+        }
     }
 }

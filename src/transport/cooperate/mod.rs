@@ -6,15 +6,18 @@
 
 mod board;
 mod claim;
+mod errand;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 pub mod fuzzing;
 mod helper;
 mod initiator;
 #[cfg(all(test, loom))]
 mod models;
+mod porter;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 pub use board::Board;
 pub use helper::Helper;
 pub use initiator::{Initiator, Outstanding};
+pub use porter::Porter;

@@ -114,3 +114,22 @@ fn loom_a_late_helper_may_land_in_the_next_job() {
         helper.join().unwrap();
     });
 }
+
+#[test]
+fn loom_an_initiator_that_leaves_all_to_the_helper_is_woken() {
+    for able in [0, 1, usize::MAX] {
+        loom::model(move || {
+            let job = Job::new();
+            let mut front = Front::post(&job.word, 0, UNITS);
+            let helper = Arc::clone(&job);
+            let helper = thread::spawn(move || helper.help(able));
+            let sleeps = claim::request_wake_at_end(&job.word);
+            if !sleeps {
+                assert!(job.advance(&mut front));
+            }
+            assert!(helper.join().unwrap() || !sleeps, "the wake-up was lost");
+            assert!(!claim::is_open_to_help(&job.word) && job.advance(&mut front));
+            job.assert_copied(1);
+        });
+    }
+}

@@ -1,0 +1,192 @@
+//! A put to revocable memory, which is left to that memory's owner.
+//!
+//! A writer can be stopped in the middle of a copy, and nothing can take the copy back. Its owner
+//! could then not revoke the memory without waiting. So the owner's [porter](super::Porter) fetches
+//! the bytes, and a revocation waits only for the owner's own threads.
+
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::board::{Board, Cut, Description};
+use super::claim::{self, Front, Step};
+use crate::error::{Error, Result};
+use crate::transport::access::{Access, Transfer};
+use crate::transport::key::RemoteKey;
+use crate::transport::peer::Peer;
+use crate::transport::registry;
+use crate::transport::wire::rights;
+
+/// An owner that polls has started by then. Any other has its service thread woken.
+const WAKE_AFTER: Duration = Duration::from_micros(100);
+const WAKE_AGAIN_AFTER: Duration = Duration::from_millis(20);
+/// The board stays full for this long only if its places are held by stopped processes.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// One endpoint's way to its peer's porter.
+#[derive(Default)]
+pub struct Desk {
+    board: OnceCell<Board>,
+    /// An endpoint takes one place at most, so one that is stopped leaves room for the others.
+    has_place: Cell<bool>,
+}
+
+impl Desk {
+    fn board(&self, peer: &Peer) -> Result<&Board> {
+        if let Some(board) = self.board.get() {
+            return Ok(board);
+        }
+        let mapping = peer.map(peer.header.facts().porter_offset, Board::BYTES)?;
+        let board = Board::open(mapping.into())?;
+        Ok(self.board.get_or_init(|| board))
+    }
+}
+
+pub struct Errand {
+    desk: Rc<Desk>,
+    key: RemoteKey,
+    put: Transfer<'static>,
+    /// Our own interface, by which the porter can wake us.
+    alarm: u64,
+    posting: Option<Posting>,
+    board_full_since: Option<Instant>,
+    wake_at: Cell<Instant>,
+    failure: Option<Error>,
+}
+
+struct Posting {
+    place: usize,
+    front: Front,
+    /// We have taken some of it back.
+    incomplete: bool,
+}
+
+impl Errand {
+    /// The key is that of the desk's peer, and covers the put.
+    pub(super) fn new(
+        desk: &Rc<Desk>,
+        key: &RemoteKey,
+        put: Transfer<'static>,
+        alarm: u64,
+    ) -> Self {
+        Self {
+            desk: Rc::clone(desk),
+            key: key.clone(),
+            put,
+            alarm,
+            posting: None,
+            board_full_since: None,
+            wake_at: Cell::new(Instant::now()),
+            failure: None,
+        }
+    }
+
+    /// The outcome, once nobody reads the local memory any more. Call it no more after that.
+    pub fn poll(&mut self, access: &Access) -> Option<Result<()>> {
+        let desk = Rc::clone(&self.desk);
+        let Ok(board) = desk.board(&self.key.peer) else {
+            return Some(self.write_alone(access));
+        };
+        if self.posting.is_some() {
+            let is_complete = self.collect(board)?;
+            return Some(if is_complete {
+                self.failure.map_or(Ok(()), Err)
+            } else {
+                self.write_alone(access)
+            });
+        }
+        if let Some(error) = self.failure.or(self.key.is_valid().err()) {
+            return Some(Err(error));
+        }
+        if self.desk.has_place.get() {
+            return None;
+        }
+        if let Some(place) = board.reserve(0, self.key.peer.our_witness) {
+            self.post(access, board, place);
+            return None;
+        }
+        self.wake_porter_if_due();
+        let waited = self
+            .board_full_since
+            .get_or_insert_with(Instant::now)
+            .elapsed();
+        (waited > PATIENCE).then(|| self.write_alone(access))
+    }
+
+    /// Makes it fail. It still ends only with the porter's chunk, or with the porter.
+    pub fn cancel(&mut self) {
+        self.failure.get_or_insert(Error::Cancelled);
+    }
+
+    /// Returns whether the caller may sleep until the porter wakes it.
+    pub fn arm(&self) -> bool {
+        let (Some(posting), Some(board)) = (&self.posting, self.desk.board.get()) else {
+            return false;
+        };
+        self.key.peer.wake_service();
+        self.failure.is_none()
+            && self.key.peer.is_alive()
+            && claim::request_wake_at_end(board.claim_word(posting.place))
+    }
+
+    fn post(&mut self, access: &Access, board: &Board, place: usize) {
+        let source = self.put.local;
+        let description = Description {
+            lent: registry::describe(
+                access.process,
+                source.address(),
+                source.len() as u64,
+                rights::GET,
+            ),
+            address: self.put.remote,
+            slot: self.key.wire.slot,
+            generation: self.key.wire.generation,
+            alarm: self.alarm,
+        };
+        board.describe(place, description);
+        self.posting = Some(Posting {
+            place,
+            front: Front::post(board.claim_word(place), 0, Cut::new(source.len()).units()),
+            incomplete: false,
+        });
+        board.ring_again();
+        self.desk.has_place.set(true);
+        self.wake_at.set(Instant::now() + WAKE_AFTER);
+    }
+
+    /// Once the porter has left the posting, says whether it copied all of it.
+    fn collect(&mut self, board: &Board) -> Option<bool> {
+        let posting = self.posting.as_mut()?;
+        let word = board.claim_word(posting.place);
+        if self.failure.is_none() && self.key.peer.is_alive() && claim::is_open_to_help(word) {
+            if !claim::is_held(word) {
+                self.wake_porter_if_due();
+            }
+            return None;
+        }
+        loop {
+            match posting.front.step(word, |left, _| left) {
+                Step::Copy(_) => posting.incomplete = true,
+                Step::Wait if !self.key.peer.has_exited() => return None,
+                Step::Done { .. } => break board.vacate(posting.place),
+                Step::Wait | Step::Lost => break self.failure = Some(Error::PeerGone),
+            }
+        }
+        self.desk.has_place.set(false);
+        Some(!self.posting.take()?.incomplete)
+    }
+
+    fn wake_porter_if_due(&self) {
+        if Instant::now() >= self.wake_at.get() {
+            self.wake_at.set(Instant::now() + WAKE_AGAIN_AFTER);
+            self.key.peer.wake_service();
+        }
+    }
+
+    /// The last resort, which also finds the right error. A revocation waits for it. UCP does not ask
+    /// for a put from memory that the owner cannot read, so the porter seldom refuses a good one.
+    fn write_alone(&self, access: &Access) -> Result<()> {
+        self.failure
+            .map_or_else(|| access.copy_alone(&self.key, self.put), Err)
+    }
+}

@@ -1,0 +1,66 @@
+//! The side that writes its own revocable memory, for the peers that [ask](super::errand).
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
+
+use super::board::Board;
+use super::helper::Shift;
+use crate::transport::access::Access;
+use crate::transport::key::{Caution, RemoteKey};
+use crate::transport::process::{Process, lock};
+
+/// A process has one. Any thread that polls does its work, and else the service thread.
+pub struct Porter {
+    board: Board,
+    last_bell: AtomicU64,
+    /// Made at the first use. Whoever holds it is the board's only helper.
+    access: Mutex<Option<Access>>,
+}
+
+impl Porter {
+    pub fn new(board: Board) -> Self {
+        Self {
+            board,
+            last_bell: AtomicU64::new(0),
+            access: Mutex::new(None),
+        }
+    }
+
+    /// For a thread that polls. Unless there is a new errand, it costs two loads.
+    pub fn serve_if_rung(&self, process: &'static Process) {
+        if self.board.bell().load(Relaxed) != self.last_bell.load(Relaxed)
+            && let Ok(access) = self.access.try_lock()
+        {
+            self.work(process, access);
+        }
+    }
+
+    /// For the service thread, which is woken by a peer that has waited.
+    pub fn serve(&self, process: &'static Process) {
+        if self.board.bell().load(Relaxed) != 0 {
+            let access = lock(&self.access);
+            self.board.sweep(process.id.token);
+            self.work(process, access);
+        }
+    }
+
+    /// [`Access::window_pays`] for all of a key's range, where no interface is at hand.
+    pub fn window_pays(&self, process: &'static Process, key: &RemoteKey) -> bool {
+        let mut access = lock(&self.access);
+        let access = access.get_or_insert_with(|| Access::new(process));
+        access.window_pays(key, key.wire.start, key.wire.len as usize)
+    }
+
+    fn work(&self, process: &'static Process, mut access: MutexGuard<Option<Access>>) {
+        // An errand that this pass is too early to see is served when its peer wakes the thread.
+        self.last_bell
+            .store(self.board.bell().load(Relaxed), Relaxed);
+        let shift = Shift {
+            board: &self.board,
+            access: access.get_or_insert_with(|| Access::new(process)),
+            caution: Caution::OutliveOwner,
+        };
+        shift.work_from(0);
+    }
+}
