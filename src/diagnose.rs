@@ -3,6 +3,7 @@
 use crate::os::span::Span;
 use crate::settings::Settings;
 use crate::transport::access::{Access, Direction, Path, Transfer};
+use crate::transport::directory::SharedBy;
 use crate::transport::key::{Caution, Mappable, RemoteKey};
 use crate::transport::process::Process;
 use crate::transport::registry::Registration;
@@ -42,6 +43,8 @@ impl Beacon {
 pub struct Reach {
     /// Its shared memory came over a socket, as `/proc` does not give access to it.
     pub by_socket: bool,
+    /// Its shared memory is a System V segment.
+    pub by_sysv: bool,
     /// Whether `process_vm_readv` and `process_vm_writev` work.
     pub cma: Result<()>,
     /// Whether its memory can be read through XPMEM.
@@ -81,7 +84,8 @@ pub fn reach(settings: &Settings, key: &[u8]) -> Result<Reach> {
         }
     };
     Ok(Reach {
-        by_socket: peer.came_by_socket,
+        by_socket: peer.shared_by == SharedBy::Socket,
+        by_sysv: peer.shared_by == SharedBy::Sysv,
         cma: peer.cma().map(drop),
         xpmem: through_xpmem(),
     })

@@ -26,6 +26,8 @@ pub struct Settings {
     pub cma: bool,
     /// Whether to let other processes of this user past Yama.
     pub ptracer: bool,
+    /// Whether shared memory is a System V segment. `None` decides by the process's namespaces.
+    pub sysv: Option<bool>,
     /// Whether both ends share a large copy.
     pub cooperate: bool,
     /// The smallest copy that is shared, in bytes.
@@ -100,6 +102,8 @@ settings! {
         "Copy with process_vm_readv and process_vm_writev where they are allowed.";
     "PTRACER" = "y", ptracer from flag, YES_OR_NO,
         "Under Yama scope 1, let this user's other processes in, as UCX's cma does.";
+    "SYSV" = "auto", sysv from flag_or_auto, "auto, y or n (also try, yes, no, on, off, true, false, 1, 0)",
+        "Share memory through System V, for containers that share only an IPC namespace.";
     "COOPERATE" = "y", cooperate from flag, YES_OR_NO,
         "Let both ends of a large transfer share the copy.";
     "COOPERATE_MIN" = "16k", cooperate_min from |text| size(text).filter(|&n| n >= 8 << 10),
@@ -165,6 +169,7 @@ impl Default for Settings {
             name: String::new(),
             cma: false,
             ptracer: false,
+            sysv: None,
             cooperate: false,
             cooperate_min: 0,
             max_windows: 0,
@@ -194,6 +199,13 @@ fn flag(text: &str) -> Option<bool> {
         "y" | "yes" | "on" | "true" | "1" => Some(true),
         "n" | "no" | "off" | "false" | "0" => Some(false),
         _ => None,
+    }
+}
+
+fn flag_or_auto(text: &str) -> Option<Option<bool>> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" | "try" | "" => Some(None),
+        _ => flag(text).map(Some),
     }
 }
 
@@ -271,6 +283,9 @@ mod tests {
         for (text, value) in [("Y", true), ("On", true), ("NO", false), ("0", false)] {
             assert_eq!(with("ENABLE", text).unwrap().enable, value);
         }
+        for (text, value) in [("Auto", None), ("YES", Some(true)), ("off", Some(false))] {
+            assert_eq!(with("SYSV", text).unwrap().sysv, value);
+        }
         let choice = with("VARIANT", "HPE").unwrap().xpmem.choice;
         assert!(matches!(choice, Choice::Only(Variant::Hpe)));
         assert_eq!(with("LOG", "Debug").unwrap().log, LevelFilter::DEBUG);
@@ -280,6 +295,7 @@ mod tests {
     fn a_wrong_value_names_the_setting_and_what_it_accepts() {
         for (name, value) in [
             ("ENABLE", "maybe"),
+            ("SYSV", "posix"),
             ("VARIANT", "cray"),
             ("MAX_PINNED", "4k"),
             ("MAX_PINNED", "-1"),

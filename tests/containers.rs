@@ -6,7 +6,7 @@ use std::fs;
 
 use nix::unistd::geteuid;
 use support::cases::{self, run_quietly, ucp, ucp_on, uct};
-use support::{Job, Library, Route, Ucx, each, vm};
+use support::{Job, Library, Route, Ucx, each, is_in_nodes_ipc_namespace, vm};
 
 /// Confinements that leave `process_vm_*` working.
 const MILD: [&str; 4] = [
@@ -98,15 +98,60 @@ fn each_direction_is_probed_by_itself() {
     takes(Route::Cma, without_xpmem(ucp("tags ranks=3 confine=net")));
 }
 
+/// Those that leave only the IPC namespace in common.
+const ONLY_IPC: [&str; 3] = [
+    "confine=user,net",
+    "confine=pid,net",
+    "confine=user,pid,net,linux_4_18",
+];
+
 #[test]
-fn where_no_memory_can_be_shared_ucx_picks_another_transport() {
-    let job = ucp("tags confine=user,net");
-    let alone = job.clone().try_run();
-    assert!(
-        alone.code == 1 && alone.stderr.contains("unreachable"),
-        "{alone}"
+fn an_ipc_namespace_is_enough() {
+    each(ONLY_IPC, |how| {
+        let job = |case| without_xpmem(ucp(case).args([how, "UCX_XPSHM_SYSV=y", "shm=empty"]));
+        each(["tags ranks=3", "sleepers"], |&case| {
+            takes(Route::Queue, job(case))
+        });
+        each(["tags", "one_sided"], |&case| {
+            takes(Route::Memfd, Route::allocate(job(case)))
+        });
+    });
+    // It costs neither `process_vm_*` nor the peers that do without it.
+    each(["UCX_XPSHM_SYSV=y", "1:UCX_XPSHM_SYSV=y"], |who| {
+        each(["tags", "sleepers", "sleepers confine=net"], |case| {
+            takes(Route::Cma, without_xpmem(ucp(case).arg(who)))
+        })
+    });
+}
+
+#[test]
+fn containers_in_the_nodes_ipc_namespace_need_no_setting() {
+    if !is_in_nodes_ipc_namespace() {
+        return eprintln!("skipped: the tests have an IPC namespace of their own");
+    }
+    // Each rank makes its own network namespace.
+    takes(
+        Route::Queue,
+        without_xpmem(ucp("sleepers confine=user,pid,net").unisolated()),
     );
-    let outcome = job.env("UCX_TLS", "xpshm,sysv,self").run();
+    takes(
+        Route::Queue,
+        without_xpmem(ucp("tags confine=user,net").unisolated()),
+    );
+}
+
+#[test]
+fn where_no_memory_can_be_shared_the_peer_is_unreachable() {
+    let cases = ["confine=user,net", "confine=user,net,ipc UCX_XPSHM_SYSV=y"];
+    each(cases, |how| {
+        let alone = ucp(&format!("tags {how}")).try_run();
+        assert!(
+            alone.code == 1 && alone.stderr.contains("unreachable"),
+            "{alone}"
+        );
+    });
+    let beside_another = ucp("tags confine=user,net").env("UCX_TLS", "xpshm,sysv,self");
+    let outcome = beside_another.run();
     assert_eq!(outcome.bytes().total(), 0, "{outcome}");
 }
 
@@ -116,8 +161,11 @@ fn another_user_is_refused() {
         return eprintln!("skipped: only root can become another user");
     }
     each(Route::HOST_ZERO_COPY, |route| {
-        let outcome = route.force(uct("another_user 0:confine=nobody")).run();
-        assert_eq!(outcome.bytes().total(), 0, "{outcome}");
+        each(["n", "y"], |sysv| {
+            let job = uct("another_user 0:confine=nobody").env("UCX_XPSHM_SYSV", sysv);
+            let outcome = route.force(job).run();
+            assert_eq!(outcome.bytes().total(), 0, "{outcome}");
+        })
     });
 }
 
@@ -147,6 +195,7 @@ fn vm_containers() {
                 "confine=pid",
                 "confine=eperm",
                 "confine=undumpable",
+                "confine=user,pid,net",
             ],
             |how| {
                 takes(Route::XPMEM, Library::Open.offer(ucp("tags").arg(how)));

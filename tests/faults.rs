@@ -167,6 +167,24 @@ fn a_dead_peer_fails_only_its_own_endpoint() {
     );
 }
 
+/// The witness is a segment, and wake-ups go by the bell.
+#[test]
+fn peers_that_share_only_an_ipc_namespace_are_outlived_too() {
+    let only_ipc = |case: &str| format!("{case} confine=user,net UCX_XPSHM_SYSV=y shm=empty");
+    each(
+        DEATHS.iter().filter(|case| !case.contains("confine")),
+        |case| survives(Route::Queue, ucp(&only_ipc(case))),
+    );
+    each(["resume", "kill", "close"], |then| {
+        let case = format!("stopped_in_chunk victim=sender then={then} sleeping=1");
+        survives(Route::Memfd, ucp(&only_ipc(&case)));
+    });
+    let only_buffer = "half_written fate=kill UCX_XPSHM_LANES=0 UCX_XPSHM_CELLS=1";
+    assert!(uct(&only_ipc(only_buffer)).run().bytes().queue > 0);
+    let put = ucp(&only_ipc(&format!("put_to_idle_owner sleeping=1 {PUTS}")));
+    the_owner_fetches_a_put(Route::Memfd, Route::Memfd.force(put));
+}
+
 /// The victim is the helper where the other side starts the copy, and else starts it itself.
 fn stops_in_a_chunk(route: Route, ucx: Ucx, schemes: &[&str]) {
     let mut rows = Vec::new();

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage};
-use nix::unistd::{SysconfVar, gethostname, getpid, sysconf};
+use nix::unistd::{SysconfVar, gethostname, getpid, getppid, sysconf};
 
 pub fn page_size() -> usize {
     static SIZE: OnceLock<usize> = OnceLock::new();
@@ -37,6 +37,23 @@ pub fn proc_view() -> u64 {
         return 0;
     }
     namespace("/proc/self/ns/pid") ^ namespace("/proc/self/ns/time") << 32
+}
+
+/// Whether this process looks like a rank with a container to itself, which shares the node's IPC
+/// namespace and no other way to its peers. Its parent stands in for them, as they are not yet known.
+pub fn shares_only_ipc() -> bool {
+    const FIRST_IPC_NAMESPACE: u64 = 0xefff_ffff;
+    let inode = |path: &str| std::fs::metadata(path).map(|file| file.ino()).ok();
+    // Only the node's own network namespace has this file.
+    let has_nodes_network = || inode("/proc/sys/net/core/netdev_max_backlog").is_some();
+    let reaches_parent = || {
+        let parent = getppid();
+        inode(&format!("/proc/{parent}/net/unix")) == inode("/proc/self/net/unix")
+            || inode(&format!("/proc/{parent}/cwd")).is_some()
+    };
+    inode("/proc/self/ns/ipc") == Some(FIRST_IPC_NAMESPACE)
+        && !has_nodes_network()
+        && !reaches_parent()
 }
 
 /// The soft limit on a resource; `u64::MAX` if there is none.

@@ -1,4 +1,4 @@
-//! Shared mappings of a file.
+//! Mappings of shared memory.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 use nix::sys::stat::fstat;
 
 use super::host::page_size;
@@ -30,10 +30,7 @@ impl Mapping {
     /// Maps a range of a file that cannot shrink. The range is checked, so no access can fault.
     pub fn new(file: impl AsFd, offset: u64, len: usize) -> Result<Self> {
         let size = fstat(&file).during("inspecting shared memory")?.st_size as u64;
-        let fits = offset <= size && len as u64 <= size - offset;
-        let length = NonZeroUsize::new(len)
-            .filter(|_| fits && offset.is_multiple_of(page_size() as u64))
-            .ok_or(Error::Malformed("place in shared memory"))?;
+        let length = Self::checked_len(size, offset, len)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks an unused address.
         let start = unsafe {
@@ -48,6 +45,34 @@ impl Mapping {
         }
         .during("mapping shared memory (see ulimit -v and vm.max_map_count)")?;
         Ok(Self { start, len })
+    }
+
+    /// # Safety
+    /// The range is a shared, writable mapping that cannot fault, and that nothing else unmaps.
+    pub(super) unsafe fn adopt(start: NonNull<c_void>, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    /// `len`, if the range starts on a page of something that has `size` bytes, and ends within it.
+    pub(super) fn checked_len(size: u64, offset: u64, len: usize) -> Result<NonZeroUsize> {
+        let fits = offset <= size && len as u64 <= size - offset;
+        NonZeroUsize::new(len)
+            .filter(|_| fits && offset.is_multiple_of(page_size() as u64))
+            .ok_or(Error::Malformed("place in shared memory"))
+    }
+
+    /// Gives the pages back to the kernel, whoever else maps them. They then read as zeros.
+    pub fn discard_pages(&self) -> Result<()> {
+        // SAFETY: the range stays mapped, and any process may change its bytes at any time.
+        unsafe { madvise(self.start, self.len, MmapAdvise::MADV_REMOVE) }.during("freeing pages")
+    }
+
+    /// Keeps the mapping for as long as the process lives, and out of its forked children.
+    pub fn keep_from_children(self) -> Result<()> {
+        // SAFETY: a child cannot reach the range, as the mapping is forgotten.
+        unsafe { madvise(self.start, self.len, MmapAdvise::MADV_DONTFORK) }.during("madvise")?;
+        std::mem::forget(self);
+        Ok(())
     }
 
     #[inline]

@@ -1,8 +1,13 @@
 //! Proof that every thread of a process has ended.
 
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
 use nix::errno::Errno;
 
 use super::datagram::{self, Name};
+use super::host::page_size;
+use super::segment::Segment;
+use crate::error::{During, Result};
 
 /// One word that names a process, so that it can be the value of a claim in shared memory. If the
 /// process has exited, it will never touch what it claimed again.
@@ -10,13 +15,19 @@ use super::datagram::{self, Name};
 pub struct Witness(pub u64);
 
 const BY_PID: u64 = 1 << 63;
+const BY_SOCKET: u64 = 1 << 62;
+const BY_SEGMENT: u64 = 1 << 61;
 const START_BITS: u32 = 40;
 const START_MASK: u64 = (1 << START_BITS) - 1;
+const CREATED_BITS: u32 = 30;
+
+/// The segment of this process's own witness.
+static OWN_SEGMENT: AtomicI32 = AtomicI32::new(-1);
 
 impl Witness {
     /// Shapes a random number into a socket token: never 0 or 1, which mark free claims.
     pub fn token_from(random: u64) -> u64 {
-        random & !BY_PID | 1 << 62
+        random & !BY_PID | BY_SOCKET
     }
 
     /// For observers in the same network namespace: the name of a socket that only exit closes.
@@ -33,10 +44,36 @@ impl Witness {
         ))
     }
 
+    /// This process, for observers in the same IPC namespace: a segment that only it has attached.
+    pub fn own_by_segment() -> Result<Self> {
+        let (segment, page) = Segment::create(page_size() as u64)?;
+        page.keep_from_children()?;
+        OWN_SEGMENT.store(segment.0, Relaxed);
+        Self::of_segment(segment).during("inspecting System V memory")
+    }
+
+    fn of_segment(segment: Segment) -> nix::Result<Self> {
+        let created = segment.status()?.created % (1 << CREATED_BITS);
+        Ok(Self(
+            BY_SEGMENT | (segment.0 as u64) << CREATED_BITS | created,
+        ))
+    }
+
+    fn segment_has_ended(self) -> bool {
+        let segment = Segment(((self.0 & !BY_SEGMENT) >> CREATED_BITS) as i32);
+        match Self::of_segment(segment) {
+            Ok(now) => now != self,
+            Err(errno) => [Errno::EINVAL, Errno::EIDRM].contains(&errno),
+        }
+    }
+
     /// Costs system calls. In doubt, a process is alive. `own_token` is the caller's.
     pub fn has_exited(self, own_token: u64) -> bool {
+        // If our own segment or name is missing too, it is we who moved to another namespace.
+        if self.0 & (BY_PID | BY_SOCKET | BY_SEGMENT) == BY_SEGMENT {
+            return self.segment_has_ended() && Segment(OWN_SEGMENT.load(Relaxed)).status().is_ok();
+        }
         if self.0 & BY_PID == 0 {
-            // If our own name is missing too, it is we who moved to another namespace.
             return datagram::is_bound(Name::service(self.0)) == Ok(false)
                 && datagram::is_bound(Name::service(own_token)) == Ok(true);
         }
@@ -95,6 +132,13 @@ mod tests {
         assert!(!Witness::by_socket(other).has_exited(own));
         drop(socket);
         assert!(Witness::by_socket(other).has_exited(own));
+    }
+
+    #[test]
+    fn a_segment_witness_is_not_mistaken_for_a_later_segment() {
+        let own = Witness::own_by_segment().unwrap();
+        assert!(!own.has_exited(0));
+        assert!(Witness(own.0 ^ 1).has_exited(0), "same id, another time");
     }
 
     #[test]

@@ -15,7 +15,9 @@ use super::peer::Peer;
 use super::process::{Process, lock};
 use super::wire::ProcessId;
 use crate::error::{During, Error, Result};
+use crate::os::arena::{SEGMENT_LEN, Store};
 use crate::os::datagram::{self, Name};
+use crate::os::segment::Segment;
 
 /// How long the first request to a peer's thread waits. Later ones only look for the answer.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -27,10 +29,22 @@ pub struct Directory {
 }
 
 /// A peer's arena, and how it came.
-pub enum Opened {
-    ThroughProc(OwnedFd),
-    /// With the peer's pid in our namespace, if it has one there.
-    ThroughSocket(OwnedFd, Option<Pid>),
+pub struct Opened {
+    pub store: Store,
+    pub shared_by: SharedBy,
+    /// The peer's pid in our namespace, if it has one there.
+    pub pid: Option<Pid>,
+}
+
+/// The ways to a peer's arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SharedBy {
+    /// Its descriptor, opened in `/proc`.
+    Proc,
+    /// Its descriptor, handed over by its thread.
+    Socket,
+    /// A System V segment.
+    Sysv,
 }
 
 impl Directory {
@@ -60,8 +74,15 @@ impl Directory {
     }
 
     pub(super) fn open_arena(&self, id: ProcessId) -> Result<Opened> {
+        if id.arena_fd == ProcessId::NO_FILE {
+            return open_segment(Segment(id.arena_number as i32));
+        }
         match open_arena_through_proc(id) {
-            Some(arena) => Ok(Opened::ThroughProc(arena)),
+            Some(file) => Ok(Opened {
+                store: Store::File(file),
+                shared_by: SharedBy::Proc,
+                pid: Some(Pid::from_raw(id.pid)),
+            }),
             None => self.ask(id),
         }
     }
@@ -126,15 +147,30 @@ impl Request {
                     .sender
                     .map(|sender| sender.pid())
                     .filter(|&pid| pid > 0);
-                Ok(Opened::ThroughSocket(
-                    answer.file.ok_or(refused)?,
-                    pid.map(Pid::from_raw),
-                ))
+                Ok(Opened {
+                    store: Store::File(answer.file.ok_or(refused)?),
+                    shared_by: SharedBy::Socket,
+                    pid: pid.map(Pid::from_raw),
+                })
             }
             Err(Errno::EAGAIN) if datagram::is_bound(service) == Ok(false) => Err(ABSENT),
             Err(Errno::EAGAIN) => Err(Error::NoAnswer),
             Err(errno) => Err(errno).during("waiting for a peer's answer"),
         }
+    }
+}
+
+/// The id may be anyone's, so the segment is looked at first.
+fn open_segment(segment: Segment) -> Result<Opened> {
+    match segment.status() {
+        Ok(status) if status.is_ours && status.len == SEGMENT_LEN => Ok(Opened {
+            store: Store::Segment(segment),
+            shared_by: SharedBy::Sysv,
+            pid: status.creator,
+        }),
+        _ => Err(Error::Unreachable(
+            "it has exited, is another user's, or uses System V memory in another IPC namespace",
+        )),
     }
 }
 
@@ -144,7 +180,7 @@ pub(super) fn kind(file: &FileStat) -> SFlag {
 
 pub(super) fn open_arena_through_proc(id: ProcessId) -> Option<OwnedFd> {
     let is_arena =
-        |file: &FileStat| kind(file) == SFlag::S_IFREG && file.st_ino as u32 == id.arena_inode;
+        |file: &FileStat| kind(file) == SFlag::S_IFREG && file.st_ino as u32 == id.arena_number;
     open_through_proc(id.pid, id.arena_fd, is_arena)
 }
 

@@ -20,6 +20,7 @@ const MAGIC: u64 = u64::from_le_bytes(*b"xpshm-p\0") | (VERSION as u64) << 56;
 const FACTS: usize = 8;
 const FACT_WORDS: usize = size_of::<Facts>() / 8;
 const LIFE: usize = FACTS + 8 * FACT_WORDS;
+const BELL: usize = LIFE + 4;
 const WRITERS: usize = 128;
 const WRITER_COUNT: usize = 254;
 const GENERATIONS: usize = WRITERS + WRITER_COUNT * CACHE_LINE;
@@ -34,6 +35,8 @@ pub struct Facts {
     /// See [`proc_view`](crate::os::host::proc_view).
     pub proc_view: u64,
     pub witness_by_pid: u64,
+    /// 0 unless its arena is a segment.
+    pub witness_by_segment: u64,
     /// The pipe through which peers in other network namespaces wake it.
     pub relay_fd: u64,
     pub relay_inode: u64,
@@ -78,6 +81,11 @@ impl Header {
     #[inline]
     pub fn is_alive(&self) -> bool {
         life::is_held(self.life())
+    }
+
+    /// See [`Bell`](super::alarm::Bell).
+    pub fn bell(&self) -> &AtomicU32 {
+        self.0.half_word(BELL)
     }
 
     /// The generation of the registration in a slot below [`SLOTS`]; 0 if there is none.

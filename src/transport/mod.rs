@@ -12,6 +12,7 @@ pub mod queue;
 pub mod registry;
 pub mod wire;
 
+mod alarm;
 mod area;
 mod direct;
 mod report;
@@ -19,7 +20,7 @@ mod reuse;
 mod service;
 mod windows;
 
-pub use service::Alarm;
+pub use alarm::Alarm;
 
 /// Spreads a number's bits over a word, for tables and checksums.
 #[inline]

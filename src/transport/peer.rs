@@ -1,6 +1,5 @@
 //! Another process of this node, and what works towards it.
 
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -8,11 +7,13 @@ use nix::sys::stat::{FileStat, SFlag};
 use nix::unistd::Pid;
 use xpmem_shim::{Permit, SegmentId};
 
-use super::directory::{Opened, kind, open_arena_through_proc, open_through_proc};
+use super::alarm::Bell;
+use super::directory::{Opened, SharedBy, kind, open_arena_through_proc, open_through_proc};
 use super::header::{self, Header};
 use super::process::{Process, lock};
 use super::wire::{Backing, ProcessId};
 use crate::error::{Error, Result};
+use crate::os::arena::Store;
 use crate::os::cma::{self, Direction};
 use crate::os::datagram::{self, Name};
 use crate::os::mapping::Mapping;
@@ -26,16 +27,15 @@ pub struct Peer {
     pub id: ProcessId,
     /// This process, in the form that the peer can check.
     pub our_witness: Witness,
-    /// Whether its arena came from its thread, and not through `/proc`.
-    pub came_by_socket: bool,
+    pub shared_by: SharedBy,
     pub(super) header: Header,
     process: &'static Process,
     witness: Witness,
     shares_network: bool,
     uses_xpmem: bool,
     pid: Option<Pid>,
-    /// Kept only where getting it again would mean waiting for the peer.
-    arena: OnceLock<OwnedFd>,
+    /// Kept unless it came through `/proc`, where it can be had again without holding a descriptor.
+    arena: OnceLock<Store>,
     cma: OnceLock<Result<Pid>>,
     cma_withdrawn: AtomicBool,
     permits: Mutex<Vec<(u64, Option<Permit>)>>,
@@ -45,21 +45,28 @@ pub struct Peer {
 
 impl Peer {
     pub(super) fn new(process: &'static Process, id: ProcessId, opened: Opened) -> Result<Self> {
-        let (file, pid, came_by_socket) = match opened {
-            Opened::ThroughProc(file) => (file, Some(Pid::from_raw(id.pid)), false),
-            Opened::ThroughSocket(file, pid) => (file, pid, true),
+        let Opened {
+            store,
+            shared_by,
+            pid,
+        } = opened;
+        let header = Header::open(store.map(0, header::LEN)?, id.token)?;
+        let arena = match shared_by {
+            SharedBy::Proc => OnceLock::new(),
+            _ => OnceLock::from(store),
         };
-        let header = Header::open(Mapping::new(&file, 0, header::LEN)?, id.token)?;
-        let arena = OnceLock::new();
-        if came_by_socket {
-            arena.get_or_init(|| file);
-        }
-        let shares_network = came_by_socket || datagram::is_bound(Name::service(id.token))?;
+        let shares_network =
+            shared_by == SharedBy::Socket || datagram::is_bound(Name::service(id.token))?;
         let (ours, theirs) = (process.header.facts(), header.facts());
         let (our_witness, witness) = if shares_network {
             (
                 Witness::by_socket(ours.token),
                 Witness::by_socket(theirs.token),
+            )
+        } else if ours.witness_by_segment != 0 && shared_by == SharedBy::Sysv {
+            (
+                Witness(ours.witness_by_segment),
+                Witness(theirs.witness_by_segment),
             )
         } else if ours.proc_view != 0 && ours.proc_view == theirs.proc_view {
             (Witness(ours.witness_by_pid), Witness(theirs.witness_by_pid))
@@ -68,16 +75,11 @@ impl Peer {
                 "it shares with us neither a network nor a PID namespace",
             ));
         };
-        tracing::debug!(
-            pid = { id.pid },
-            came_by_socket,
-            shares_network,
-            "found a peer"
-        );
+        tracing::debug!(pid = { id.pid }, ?shared_by, shares_network, "found a peer");
         Ok(Self {
             id,
             our_witness,
-            came_by_socket,
+            shared_by,
             header,
             process,
             witness,
@@ -106,14 +108,13 @@ impl Peer {
 
     /// Maps a range of its arena.
     pub fn map(&self, offset: u64, len: usize) -> Result<Mapping> {
-        if let Some(file) = self.arena.get() {
-            return Mapping::new(file, offset, len);
+        if let Some(store) = self.arena.get() {
+            return store.map(offset, len);
         }
-        match self.process.directory.open_arena(self.id)? {
-            Opened::ThroughProc(file) => Mapping::new(file, offset, len),
-            Opened::ThroughSocket(file, _) => {
-                Mapping::new(self.arena.get_or_init(|| file), offset, len)
-            }
+        let opened = self.process.directory.open_arena(self.id)?;
+        match opened.shared_by {
+            SharedBy::Proc => opened.store.map(offset, len),
+            _ => self.arena.get_or_init(|| opened.store).map(offset, len),
         }
     }
 
@@ -203,6 +204,9 @@ impl Peer {
                 token: self.id.token,
                 number: offset,
             });
+        }
+        if self.shared_by == SharedBy::Sysv {
+            return Bell::ring(self.header.bell(), offset);
         }
         let facts = self.header.facts();
         let is_relay =

@@ -1,12 +1,13 @@
 //! What a process has once, however many workers it runs.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 use nix::sys::stat::fstat;
 use xpmem_shim::{Choice, Unusable, Xpmem};
 
+use super::alarm::Bell;
 use super::cooperate::{Board, Porter};
 use super::counters::Ledger;
 use super::directory::Directory;
@@ -15,7 +16,7 @@ use super::registry::Registry;
 use super::service::Service;
 use super::wire::{Address, ProcessId};
 use crate::error::{During, Error, Result};
-use crate::os::arena::Arena;
+use crate::os::arena::{Arena, Store};
 use crate::os::datagram::{self, Name};
 use crate::os::hooks::{self, StaticSlot};
 use crate::os::mapping::Mapping;
@@ -35,6 +36,7 @@ pub struct Process {
     /// The release of the UCX that uses the transport, for the report.
     pub ucx_release: OnceLock<String>,
     pub(super) arena: Arena,
+    pub(super) bell: Bell,
     pub(super) header: Header,
     pub(super) registry: Registry,
     pub(super) service: Service,
@@ -65,7 +67,14 @@ impl Process {
         let token = Witness::token_from(host::random());
         let secret: &'static u64 = Box::leak(Box::new(host::random().max(1)));
         datagram::probe()?;
-        let arena = Arena::new()?;
+        let (arena, witness_by_segment) = new_arena(settings)?;
+        let (arena_fd, arena_number) = match &arena.store {
+            Store::File(file) => {
+                let inode = fstat(file).during("inspecting shared memory")?.st_ino;
+                (file.as_raw_fd(), inode as u32)
+            }
+            Store::Segment(segment) => (ProcessId::NO_FILE, segment.0 as u32),
+        };
         let service = Service::bind(token)?;
         let (relay_fd, relay_inode) = service.relay()?;
         let xpmem = xpmem_shim::detect(&settings.xpmem).xpmem;
@@ -76,6 +85,7 @@ impl Process {
             secret_address: std::ptr::from_ref(secret) as u64,
             proc_view: host::proc_view(),
             witness_by_pid: Witness::own_by_pid().map_or(0, |witness| witness.0),
+            witness_by_segment: witness_by_segment.map_or(0, |witness| witness.0),
             relay_fd: relay_fd as u64,
             relay_inode,
             porter_offset,
@@ -86,8 +96,8 @@ impl Process {
                 token,
                 secret: *secret,
                 pid: std::process::id() as i32,
-                arena_fd: arena.as_fd().as_raw_fd(),
-                arena_inode: fstat(&arena).during("inspecting shared memory")?.st_ino as u32,
+                arena_fd,
+                arena_number,
             },
             header: Header::create(header, facts),
             porter: Porter::new(Board::create(porter.into())),
@@ -99,7 +109,11 @@ impl Process {
             registry: Registry::default(),
             arena,
             service,
+            bell: Bell::default(),
         }));
+        if witness_by_segment.is_some() {
+            Bell::start(process)?;
+        }
         Service::start(process)?;
 
         static HOOKS: Once = Once::new();
@@ -158,6 +172,20 @@ impl Process {
             },
             mapping,
         ))
+    }
+}
+
+/// With a witness for the same IPC namespace, if the arena is a segment.
+fn new_arena(settings: &Settings) -> Result<(Arena, Option<Witness>)> {
+    let in_file = || Ok((Arena::new()?, None));
+    let in_segment = || Ok((Arena::in_segment()?, Some(Witness::own_by_segment()?)));
+    match settings.sysv {
+        Some(true) => in_segment(),
+        None if host::shares_only_ipc() => in_segment().or_else(|error: Error| {
+            tracing::info!(%error, "not using System V memory");
+            in_file()
+        }),
+        _ => in_file(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The process's one thread, and the sockets by which sleepers are woken.
+//! The process's service thread, and its socket.
 //!
 //! The thread sleeps but for three requests: it hands the arena to peers that cannot open it through
 //! `/proc`, it passes on wake-ups from peers that cannot see our sockets, and it does the porter's
@@ -108,7 +108,8 @@ impl Service {
         let same_user = request
             .sender
             .is_some_and(|sender| ours.contains(&sender.uid()));
-        let arena = (same_user && request.word == process.id.secret).then(|| process.arena.as_fd());
+        let admitted = same_user && request.word == process.id.secret;
+        let arena = process.arena.store.file().filter(|_| admitted);
         send_surely(self.socket.as_fd(), |socket| {
             datagram::send(socket, &from, 0, arena)
         });
@@ -121,26 +122,5 @@ fn send_surely(socket: BorrowedFd, send: impl Fn(BorrowedFd) -> nix::Result<()>)
         && let Ok(fresh) = datagram::with_credentials()
     {
         let _ = send(fresh.as_fd());
-    }
-}
-
-/// A descriptor that becomes readable when a peer wakes the interface at an arena offset.
-pub struct Alarm(OwnedFd);
-
-impl Alarm {
-    pub fn new(process: &Process, offset: u64) -> Result<Self> {
-        datagram::bind(Name {
-            token: process.id.token,
-            number: offset,
-        })
-        .map(Self)
-    }
-
-    pub fn descriptor(&self) -> RawFd {
-        self.0.as_raw_fd()
-    }
-
-    pub fn reset(&self) {
-        datagram::drain(self.0.as_fd());
     }
 }

@@ -18,8 +18,14 @@ pub struct ProcessId {
     /// Random, and known only from addresses and keys.
     pub secret: u64,
     pub pid: i32,
+    /// [`Self::NO_FILE`] if the arena is a segment.
     pub arena_fd: i32,
-    pub arena_inode: u32,
+    /// The file's inode, or the segment's id.
+    pub arena_number: u32,
+}
+
+impl ProcessId {
+    pub const NO_FILE: i32 = -1;
 }
 
 /// Where an interface's shared memory is.

@@ -194,7 +194,7 @@ fn explains_seccomp() {
 #[test]
 fn explains_namespaces() {
     // A PID namespace alone takes root, if only a user namespace's.
-    let found = findings(User::new().command("unshare").args(["-r", XPSHM]));
+    let found = findings(User::new().command("unshare").args(["-ri", XPSHM]));
     let causes = ["user namespace", "PID namespace", "PID namespace"];
     for (index, cause) in causes.into_iter().enumerate() {
         let paths = &found["containers"][index]["paths"];
@@ -202,6 +202,10 @@ fn explains_namespaces() {
         assert_eq!(paths["shared_by"], "socket");
         assert_explains(&paths["cma"], cause, "one container");
     }
+    let own_network = &found["containers"][3]["paths"];
+    assert_explains(&own_network["queue"], "no memory", "UCX_XPSHM_SYSV=y");
+    let found = findings(User::new().command(XPSHM).env("UCX_XPSHM_SYSV", "y"));
+    assert_eq!(found["containers"][3]["paths"]["shared_by"], "sysv");
 }
 
 #[test]

@@ -33,3 +33,8 @@ pub fn each<T: std::fmt::Debug>(rows: impl IntoIterator<Item = T>, check: impl F
         .collect();
     assert!(failed.is_empty(), "failed rows: {failed:?}");
 }
+
+/// Whether a job that is not isolated shares the node's own IPC namespace.
+pub fn is_in_nodes_ipc_namespace() -> bool {
+    std::fs::read_link("/proc/self/ns/ipc").unwrap().as_os_str() == "ipc:[4026531839]"
+}

@@ -7,7 +7,6 @@ use super::pace::Pace;
 use super::*;
 use crate::os::arena::Arena;
 use crate::os::copy::copy;
-use crate::os::mapping::Mapping;
 use crate::os::span::Span;
 use crate::os::witness::Witness;
 use crate::{Error, Result};
@@ -67,7 +66,7 @@ impl Checker {
     }
 
     fn talker(&self, index: u8) -> Talker {
-        let mapping = Mapping::new(&self.arena, 0, self.geometry.bytes()).unwrap();
+        let mapping = self.arena.store.map(0, self.geometry.bytes()).unwrap();
         Talker {
             sender: Sender::new(mapping.into(), witness(index)).unwrap(),
             pace: Pace::default(),

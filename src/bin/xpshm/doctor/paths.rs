@@ -24,10 +24,12 @@ pub enum Isolation {
     User,
     Pid,
     UserAndPid,
+    UserAndNet,
 }
 
 impl Isolation {
-    pub(super) const CONTAINERS: [Self; 3] = [Self::User, Self::Pid, Self::UserAndPid];
+    pub(super) const CONTAINERS: [Self; 4] =
+        [Self::User, Self::Pid, Self::UserAndPid, Self::UserAndNet];
 
     fn wrapper(self) -> &'static [&'static str] {
         match self {
@@ -35,13 +37,14 @@ impl Isolation {
             Self::User => &["unshare", "-r"],
             Self::Pid => &["unshare", "-pf", "--mount-proc"],
             Self::UserAndPid => &["unshare", "-rpf", "--mount-proc"],
+            Self::UserAndNet => &["unshare", "-rn"],
         }
     }
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Paths {
-    /// How a rank gets its peer's shared memory: `proc` or `socket`.
+    /// How a rank gets its peer's shared memory: `proc`, `socket` or `sysv`.
     pub shared_by: Option<String>,
     pub queue: Verdict,
     pub memfd: Verdict,
@@ -53,8 +56,8 @@ impl Paths {
     fn unreachable(reason: impl std::fmt::Display) -> Self {
         let verdict = Verdict::no(
             format!("ranks can share no memory, so UCX uses another transport: {reason:#}"),
-            "Run the ranks as one user in one network namespace, allow them memfd_create and \
-             Unix sockets, and check ulimit -a.",
+            "Run the ranks as one user in one network namespace, or in one IPC namespace with \
+             UCX_XPSHM_SYSV=y. Allow them memfd_create and Unix sockets, and check ulimit -a.",
         );
         Self {
             shared_by: None,
@@ -137,8 +140,13 @@ pub fn be_peer(isolation: Isolation) -> Result<()> {
 }
 
 fn explain(found: &Reach, settings: &Settings, own: &Beacon, isolation: Isolation) -> Paths {
+    let shared_by = match (found.by_sysv, found.by_socket) {
+        (true, _) => "sysv",
+        (_, true) => "socket",
+        _ => "proc",
+    };
     Paths {
-        shared_by: Some(if found.by_socket { "socket" } else { "proc" }.into()),
+        shared_by: Some(shared_by.into()),
         queue: Verdict::yes(),
         memfd: Verdict::yes(),
         cma: match found.cma {
@@ -179,7 +187,7 @@ fn explain_cma(error: Error, settings: &Settings, own: &Beacon, isolation: Isola
             "a process cannot name one in another PID namespace",
             one_container,
         ),
-        (Isolation::User, _) => Verdict::no(
+        (Isolation::User | Isolation::UserAndNet, _) => Verdict::no(
             "a process may not read one in another user namespace",
             one_container,
         ),

@@ -101,6 +101,7 @@ fn container(page: &mut Page, container: &Container, findings: &Findings) {
         Isolation::User => "  user",
         Isolation::Pid => "  PID",
         Isolation::UserAndPid => "  user and PID",
+        Isolation::UserAndNet => "  user and net",
     };
     let Some(paths) = &container.paths else {
         let why = container.not_tried.as_deref().unwrap_or_default();

@@ -113,7 +113,7 @@ fn sample(mpi: &Mpi, bytes: usize) -> Result<Sample> {
     let maps = fs::read("/proc/self/maps")?;
     Ok(Sample {
         host: nix::unistd::gethostname()?.to_string_lossy().into(),
-        uses_plugin: String::from_utf8_lossy(&maps).contains("/memfd:xpshm"),
+        uses_plugin: crate::ranks::footprint::is_arena(&String::from_utf8_lossy(&maps)),
         after_init,
         after_wireup,
         daemon: launcher::daemon().map(|(pid, name)| Daemon {

@@ -71,6 +71,11 @@ fn kib(line: &str, name: &str) -> Option<u64> {
         .ok()
 }
 
+/// Whether lines of `/proc/PID/maps` name the plugin's shared memory.
+pub fn is_arena(maps: &str) -> bool {
+    maps.contains("/memfd:xpshm") || maps.contains("/SYSV7870")
+}
+
 /// How many mappings there are, and the Pss of the plugin's.
 fn scan_mappings(smaps: &str) -> (u64, u64) {
     let (mut mappings, mut plugin_kib, mut is_plugins) = (0, 0, false);
@@ -79,7 +84,7 @@ fn scan_mappings(smaps: &str) -> (u64, u64) {
         if !line.starts_with(|c: char| c.is_ascii_uppercase()) {
             mappings += 1;
             let file = line.rsplit('/').next().unwrap_or_default();
-            is_plugins = file.starts_with("memfd:xpshm") || file.starts_with("libuct_xpshm.so");
+            is_plugins = is_arena(line) || file.starts_with("libuct_xpshm.so");
         } else if is_plugins {
             plugin_kib += kib(line, "Pss:").unwrap_or(0);
         }

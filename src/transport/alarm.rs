@@ -1,0 +1,86 @@
+//! How a sleeping interface is woken: through its socket, or by the bell in its process's header.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::process::{Process, lock};
+use crate::error::Result;
+use crate::os::datagram::{self, Name};
+use crate::os::{futex, hooks};
+
+/// A descriptor that becomes readable when a peer wakes the interface at an arena offset.
+pub struct Alarm {
+    socket: OwnedFd,
+    process: &'static Process,
+    name: Name,
+}
+
+impl Alarm {
+    pub fn new(process: &'static Process, offset: u64) -> Result<Self> {
+        let name = Name {
+            token: process.id.token,
+            number: offset,
+        };
+        let socket = datagram::bind(name)?;
+        lock(&process.bell.listeners).push(name);
+        Ok(Self {
+            socket,
+            process,
+            name,
+        })
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    pub fn reset(&self) {
+        datagram::drain(self.socket.as_fd());
+    }
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        // A fork may have caught the bell's thread with the lock.
+        if !self.process.is_inherited() {
+            lock(&self.process.bell.listeners).retain(|name| name.number != self.name.number);
+        }
+    }
+}
+
+/// For peers that share nothing with us but memory. They set a socket's bit in a futex word, and a
+/// thread passes that on. Sockets may share a bit, as a needless wake-up does no harm.
+#[derive(Default)]
+pub struct Bell {
+    listeners: Mutex<Vec<Name>>,
+}
+
+impl Bell {
+    pub fn ring(word: &AtomicU32, number: u64) {
+        word.fetch_or(bit(number), Release);
+        // Also if the bit was set: whoever set it may have died before this call.
+        futex::wake_one(word);
+    }
+
+    pub fn start(process: &'static Process) -> Result<()> {
+        lock(&process.bell.listeners).push(Name::service(process.id.token));
+        let word = process.header.bell();
+        hooks::spawn_without_signals(move || {
+            loop {
+                futex::wait_while_zero(word);
+                let rung = word.swap(0, Acquire);
+                for &name in lock(&process.bell.listeners).iter() {
+                    if rung & bit(name.number) != 0 {
+                        process.service.wake(name);
+                    }
+                }
+            }
+        })
+    }
+}
+
+fn bit(number: u64) -> u32 {
+    1 << (super::mix(number) % u64::from(u32::BITS))
+}
