@@ -67,6 +67,16 @@ fn a_mapped_file_is_read_afresh_and_never_written() {
     assert_eq!(outcome.reports[0].bytes.xpmem, 0, "{outcome}");
 }
 
+fn a_read_only_target_is_never_written() {
+    each(["copy=xpshm_copy", "copy=xpshm_safe"], |domain| {
+        let outcome = Library::Open
+            .offer(uct("read_only_target").arg(domain))
+            .run();
+        // The writable half of the get shows that there was a path.
+        assert!(outcome.bytes().zero_copy() >= MIB, "{outcome}");
+    });
+}
+
 fn pinning_is_bounded(library: Library) {
     let route = Route::Xpmem(library);
     let case =
@@ -136,7 +146,7 @@ fn vm_xpmem_windows_and_neighbours() {
     cases::build();
     Library::build_all();
     vm::run(|| {
-        let checks: [&dyn Fn(); 8] = [
+        let checks: [&dyn Fn(); 9] = [
             &only_reused_pages_get_a_window,
             &|| {
                 // One for each way in which UCP ranks transports or packs keys.
@@ -151,6 +161,7 @@ fn vm_xpmem_windows_and_neighbours() {
             },
             &|| mappings_are_bounded(Library::Open),
             &a_mapped_file_is_read_afresh_and_never_written,
+            &a_read_only_target_is_never_written,
             &a_neighbour_is_not_disturbed,
             &a_peer_without_xpmem_is_served,
             &an_unusable_device_is_passed_over_in_silence,

@@ -180,7 +180,9 @@ impl Access {
             remote,
         } = transfer;
         key.allows(remote, local.len(), direction.right())?;
-        let Some(mapped) = key.in_arena(remote, local.len()) else {
+        // A revocation must be able to see the copy.
+        let unwatched = || key.in_arena(remote, local.len());
+        let Some(mapped) = (!key.is_revocable()).then(unwatched).flatten() else {
             // A few page faults cost no more than a system call, and come only once.
             let is_small = local.len() <= SMALL && matches!(key.mappable, Mappable::Segment(_));
             let path = if is_small {

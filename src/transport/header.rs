@@ -22,7 +22,7 @@ const FACT_WORDS: usize = size_of::<Facts>() / 8;
 const LIFE: usize = FACTS + 8 * FACT_WORDS;
 const BELL: usize = LIFE + 4;
 const WRITERS: usize = 128;
-const WRITER_COUNT: usize = 254;
+pub(super) const WRITER_COUNT: usize = 254;
 const GENERATIONS: usize = WRITERS + WRITER_COUNT * CACHE_LINE;
 
 /// What a process tells its peers once.

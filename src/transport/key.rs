@@ -59,7 +59,9 @@ impl RemoteKey {
             return Err(Error::Malformed("key"));
         }
         let mut key = Self::open_lent(process, wire, caution)?;
-        if let Mappable::Arena(mapping) = &key.mappable {
+        if let Mappable::Arena(mapping) = &key.mappable
+            && !key.is_revocable()
+        {
             key.direct = Some(Direct::new(&wire, mapping, &key.peer));
         }
         Ok(key)
@@ -114,6 +116,11 @@ impl RemoteKey {
 
     pub fn shuns_cma(&self) -> bool {
         self.caution == Caution::OutliveOwner && self.peer.uses_xpmem()
+    }
+
+    /// Whether it is only [`Caution`] that leaves windows as the one way to the memory.
+    pub fn has_only_windows(&self, process: &Process) -> bool {
+        matches!(self.mappable, Mappable::Segment(_)) && self.shuns_cma() && process.settings.cma
     }
 
     pub fn is_revocable(&self) -> bool {

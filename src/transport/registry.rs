@@ -9,6 +9,7 @@ use super::process::{Block, Process, lock};
 use super::wire::{Backing, Key, covers};
 use crate::error::{Error, Result};
 use crate::os::mapping::Mapping;
+use crate::os::pages;
 use crate::os::span::Span;
 
 /// The slot of a registration that found the table full, and of a buffer that is only lent.
@@ -166,6 +167,13 @@ impl Drop for Registration {
                 .allocations
                 .remove(&self.start);
         }
+    }
+}
+
+/// Sets [`Key::PRIVATE`] if that is true, for a peer that must outlive us and so cannot look.
+pub fn vouch_for(key: &mut Key) {
+    if key.flags & Key::IN_SEGMENT != 0 && pages::is_private("self", key.start + key.len / 2) {
+        key.flags |= Key::PRIVATE;
     }
 }
 

@@ -21,7 +21,7 @@ use super::zcopy::{self, Notice};
 use crate::error::{Error, Result};
 use crate::transport::access::Access;
 use crate::transport::cooperate::{Board, Helper, Initiator, Outstanding};
-use crate::transport::key::{Caution, Mappable, RemoteKey};
+use crate::transport::key::{Caution, RemoteKey};
 use crate::transport::peer::Peer;
 use crate::transport::process::{Block, Process};
 use crate::transport::wire::Address;
@@ -88,6 +88,7 @@ impl<const TWIN: bool> Domain for CopyDomain<TWIN> {
     const CONFIG_PREFIX: &'static CStr = if TWIN { c"XPSHM_SAFE_" } else { c"XPSHM_COPY_" };
     const KIND: u32 = if TWIN { 3 } else { 2 };
     const HOLDS_SETTINGS: bool = false;
+    const PREFERS_WINDOWS: bool = TWIN;
     const PUT_SGL: Option<Function> = Some(zcopy::put_sgl::<TWIN> as Function);
 
     type Link = Link;
@@ -111,8 +112,8 @@ impl<const TWIN: bool> Domain for CopyDomain<TWIN> {
     /// The twin has only windows, and for a new buffer messages are faster. Revocable keys are those
     /// of a rendezvous, which can still take either way.
     fn serves(process: &'static Process, key: &RemoteKey) -> bool {
-        let needs_window = matches!(key.mappable, Mappable::Segment(_)) && key.shuns_cma();
-        !(TWIN && needs_window && key.is_revocable()) || process.porter.window_pays(process, key)
+        !(key.has_only_windows(process) && key.is_revocable())
+            || process.porter.window_pays(process, key)
     }
 
     fn describe(attr: &mut IfaceAttr) {

@@ -21,6 +21,8 @@ pub trait Domain: Sized + 'static {
     const KIND: u32;
     /// Whether its configuration table is the one with the plugin's settings.
     const HOLDS_SETTINGS: bool;
+    /// Whether its peers write through a window without first finding the memory to be reused.
+    const PREFERS_WINDOWS: bool;
     /// `ep_put_sgl_zcopy`, if it has one.
     const PUT_SGL: Option<Function> = None;
 

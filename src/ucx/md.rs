@@ -12,7 +12,7 @@ use super::sys::flags::{UCS_MEMORY_TYPE_HOST, md, md_mem, mkey_pack};
 use super::sys::{Function, MdBase, MemDeregParams, MemRegParams, MkeyPackParams, Status};
 use crate::os::{pages, span::Span};
 use crate::transport::process::Process;
-use crate::transport::registry::Registration;
+use crate::transport::registry::{self, Registration};
 use crate::transport::wire::{Key, Record, rights};
 
 /// Seconds. Registering writes one word of shared memory, and touches no page.
@@ -24,6 +24,7 @@ pub struct Md {
     pub plugin: &'static Plugin,
     pub process: &'static Process,
     flags: u64,
+    prefers_windows: bool,
     ops: Vec<Function>,
 }
 
@@ -58,6 +59,7 @@ pub unsafe extern "C" fn open<D: Domain>(
             plugin,
             process,
             flags: D::memory_flags(process) & !unknown,
+            prefers_windows: D::PREFERS_WINDOWS,
             ops,
         };
         // SAFETY: UCX passes a place for the answer.
@@ -297,20 +299,19 @@ unsafe extern "C" fn mkey_pack_16(
             Some((address as u64, len as u64)),
             flags & mkey_pack::FLAG_INVALIDATE_RMA != 0,
         );
-        // Small operations always go through a window, and a window writes even to read-only pages:
-        // to a mapped file, or to the kernel's page of zeros. The other domain serves such memory.
-        let writes_small =
-            md.flags & md::ALLOC != 0 && key.flags & (rights::PUT | rights::ATOMIC) != 0;
-        if writes_small
+        // A window writes even to read-only pages: to a mapped file, or to the kernel's page of zeros.
+        // Zero-copy puts through a revocable key are made by us, so those need no such care.
+        let left_to_us = md.flags & md::INVALIDATE != 0 && key.flags & Key::REVOCABLE != 0;
+        if md.prefers_windows
+            && !left_to_us
+            && key.flags & (rights::PUT | rights::ATOMIC) != 0
             && key.flags & Key::IN_SEGMENT != 0
             && pages::has_read_only(key.start, key.len)
         {
             key.flags &= !Key::IN_SEGMENT;
         }
-        // A peer that must outlive us cannot look for itself.
-        let asks = Key::IN_SEGMENT | Key::REVOCABLE;
-        if key.flags & asks == asks && pages::is_private("self", key.start + key.len / 2) {
-            key.flags |= Key::PRIVATE;
+        if key.flags & Key::REVOCABLE != 0 {
+            registry::vouch_for(&mut key);
         }
         let mut bytes = [0; Key::PACKED_LEN];
         key.pack(&mut bytes);

@@ -215,6 +215,7 @@ impl Domain for QueueDomain {
     const CONFIG_PREFIX: &'static CStr = c"XPSHM_";
     const KIND: u32 = 1;
     const HOLDS_SETTINGS: bool = true;
+    const PREFERS_WINDOWS: bool = true;
 
     type Link = Link;
 

@@ -86,6 +86,10 @@ impl Board {
         })
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        (0..JOBS).all(|job| self.0.word(Self::offset(job)).load(Relaxed) != 0)
+    }
+
     pub(super) fn vacate(&self, job: usize) {
         self.0.word(Self::offset(job)).store(0, Release);
     }

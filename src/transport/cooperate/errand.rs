@@ -20,7 +20,7 @@ use crate::transport::wire::rights;
 /// An owner that polls has started by then. Any other has its service thread woken.
 const WAKE_AFTER: Duration = Duration::from_micros(100);
 const WAKE_AGAIN_AFTER: Duration = Duration::from_millis(20);
-/// The board stays full for this long only if its places are held by stopped processes.
+/// How long to wait for a place on the board, which a writer holds until it polls again.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// One endpoint's way to its peer's porter.
@@ -131,13 +131,15 @@ impl Errand {
 
     fn post(&mut self, access: &Access, board: &Board, place: usize) {
         let source = self.put.local;
+        let mut lent = registry::describe(
+            access.process,
+            source.address(),
+            source.len() as u64,
+            rights::GET,
+        );
+        registry::vouch_for(&mut lent);
         let description = Description {
-            lent: registry::describe(
-                access.process,
-                source.address(),
-                source.len() as u64,
-                rights::GET,
-            ),
+            lent,
             address: self.put.remote,
             slot: self.key.wire.slot,
             generation: self.key.wire.generation,
@@ -183,8 +185,7 @@ impl Errand {
         }
     }
 
-    /// The last resort, which also finds the right error. A revocation waits for it. UCP does not ask
-    /// for a put from memory that the owner cannot read, so the porter seldom refuses a good one.
+    /// The last resort, which also finds the right error. A revocation waits for it.
     fn write_alone(&self, access: &Access) -> Result<()> {
         self.failure
             .map_or_else(|| access.copy_alone(&self.key, self.put), Err)

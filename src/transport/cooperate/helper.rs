@@ -11,7 +11,7 @@ use crate::transport::access::{Access, Direction, Transfer};
 use crate::transport::counters::Counter;
 use crate::transport::key::{Caution, RemoteKey};
 use crate::transport::registry::{NO_SLOT, Pin};
-use crate::transport::wire::rights;
+use crate::transport::wire::{Key, rights};
 
 pub struct Helper {
     board: Board,
@@ -115,6 +115,17 @@ impl Shift<'_> {
         true
     }
 
+    /// A window can show a file's old pages, and writes even to read-only ones.
+    fn window_is_safe(&self, key: &RemoteKey, direction: Direction) -> bool {
+        let Key {
+            start, len, flags, ..
+        } = key.wire;
+        match direction {
+            Direction::Get => flags & Key::PRIVATE != 0,
+            Direction::Put => self.access.window_pays(key, start, len as usize),
+        }
+    }
+
     /// Returns whether the initiator must be woken. On an error, `chunk` is still held.
     fn copy_chunks(
         &self,
@@ -139,6 +150,9 @@ impl Shift<'_> {
             Direction::Get
         };
         let key = RemoteKey::open_lent(access.process, lent, self.caution)?;
+        if key.has_only_windows(access.process) && !self.window_is_safe(&key, direction) {
+            return Err(Error::Unreachable("a window may not show its pages truly"));
+        }
         let cut = Cut::new(lent.len as usize);
         let mut chosen = None;
         loop {

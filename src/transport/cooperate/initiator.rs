@@ -109,10 +109,14 @@ impl Initiator {
         let us = mix(process.id.token ^ self.alarm);
         let place = board.reserve(us as usize % JOBS, key.peer.our_witness)?;
         let right = transfer.direction.reversed().right();
+        let mut lent = registry::describe(process, transfer.local.address(), len as u64, right);
+        if key.shuns_cma() && process.settings.cma {
+            registry::vouch_for(&mut lent);
+        }
         board.describe(
             place,
             Description {
-                lent: registry::describe(process, transfer.local.address(), len as u64, right),
+                lent,
                 address: transfer.remote,
                 slot: key.wire.slot,
                 generation: key.wire.generation,

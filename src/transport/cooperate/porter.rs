@@ -40,7 +40,10 @@ impl Porter {
     pub fn serve(&self, process: &'static Process) {
         if self.board.bell().load(Relaxed) != 0 {
             let access = lock(&self.access);
-            self.board.sweep(process.id.token);
+            // Asking after a writer costs system calls, and can hold its address space: see `Caution`.
+            if self.board.is_full() {
+                self.board.sweep(process.id.token);
+            }
             self.work(process, access);
         }
     }

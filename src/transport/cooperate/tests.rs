@@ -1,8 +1,19 @@
-//! Seeded interleavings of the claim protocol, and the cutting of transfers.
+//! Seeded interleavings of the claim protocol, the cutting of transfers, and revocation.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::board::Cut;
 use super::claim::{self, Front, MAX_UNITS, Next, Step};
+use crate::error::Error;
+use crate::os::span::Span;
+use crate::settings::Settings;
+use crate::transport::access::{Access, Direction, Transfer};
 use crate::transport::area::AtomicU64;
+use crate::transport::header::WRITER_COUNT;
+use crate::transport::key::{Caution, RemoteKey};
+use crate::transport::process::Process;
+use crate::transport::registry::Registration;
+use crate::transport::wire::rights;
 
 #[test]
 fn every_unit_is_copied_once_whoever_claims_or_hands_back() {
@@ -49,7 +60,7 @@ fn every_unit_is_copied_once_whoever_claims_or_hands_back() {
 fn a_closed_board_does_not_read_as_finished() {
     let word = AtomicU64::new(0);
     let mut front = Front::post(&word, 0, 4);
-    word.store(0, std::sync::atomic::Ordering::Relaxed);
+    word.store(0, Relaxed);
     assert_eq!(front.step(&word, |left, _| left), Step::Lost);
     assert_eq!(claim::take_back(&word, |left| left), None);
 }
@@ -68,4 +79,31 @@ fn chunks_tile_a_transfer_of_any_length() {
         );
         assert_eq!(cut.bytes(&(0..cut.units() + 1)), None);
     }
+}
+
+#[test]
+fn a_put_through_a_revocable_key_announces_itself_before_it_writes() {
+    let process = Process::start(&Settings::default()).unwrap();
+    let target = Registration::allocate(process, 8, rights::ALL).unwrap();
+    let key = RemoteKey::open(process, target.key(None, true), Caution::None).unwrap();
+    let mut word = [7; 8];
+    assert!(key.direct(key.wire.start, 8, rights::PUT).is_none());
+    // With every place for a notice taken, a writer that announces itself has to wait.
+    let notices: Vec<_> = (0..WRITER_COUNT)
+        .map(|_| key.announce_write(process))
+        .collect();
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let put = Transfer {
+                direction: Direction::Put,
+                local: Span::of_mut(&mut word),
+                remote: key.wire.start,
+            };
+            Access::new(process).copy_alone(&key, put)
+        });
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        process.header.generation(key.wire.slot).store(0, Relaxed);
+        drop(notices);
+        assert_eq!(writer.join().unwrap(), Err(Error::StaleKey));
+    });
 }
