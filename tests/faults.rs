@@ -297,11 +297,24 @@ fn scarcity(route: Route, shortages: &[Shortage]) {
 fn scarcity_gives_a_set_up_error_at_worst() {
     let shortages: [Shortage; 4] = [
         ("descriptors", &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10], 32),
-        ("mappings", &[0, 2, 4, 6, 8, 12, 16], 200),
+        (
+            "mappings",
+            &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 16, 20],
+            200,
+        ),
         ("address_space", &[1, 4, 16, 64, 256], 2048),
         ("file_size", &[1, 2, 64], 1 << 30),
     ];
     each(Route::HOST_ZERO_COPY, |&route| scarcity(route, &shortages));
+    // A segment takes more mappings, a second thread, and for a moment much address space.
+    each(["scarce=mappings", "scarce=address_space"], |scarce| {
+        for spare in 0..24 {
+            set_up(
+                Route::Memfd,
+                &format!("UCX_XPSHM_SYSV=y shm=empty 1:{scarce} spare={spare}"),
+            );
+        }
+    });
 }
 
 #[test]

@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::num::NonZeroUsize;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
 use crate::error::{During, Result};
@@ -29,6 +31,7 @@ pub fn replace_descriptor(old: RawFd, new: RawFd) {
 
 /// Starts a small thread that takes none of the application's signals.
 pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    check_room_for_thread().during("starting a thread (see ulimit -v and vm.max_map_count)")?;
     let before = SigSet::all()
         .thread_swap_mask(SigmaskHow::SIG_SETMASK)
         .during("blocking signals")?;
@@ -38,6 +41,23 @@ pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> Result<()>
         .spawn(work);
     before.thread_set_mask().during("unblocking signals")?;
     thread.map(drop).during("starting a thread (see ulimit -u)")
+}
+
+/// A new thread maps a stack and a heap. If only the stack fits, its first allocation aborts us.
+fn check_room_for_thread() -> nix::Result<()> {
+    const MAPPINGS: usize = 8;
+    const EACH: usize = 64 << 10;
+    let len = const { NonZeroUsize::new(MAPPINGS * EACH).unwrap() };
+    // SAFETY: the range is new, only ours, and never accessed.
+    unsafe {
+        let room = mmap_anonymous(None, len, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE)?;
+        // Parts whose rights differ from their neighbours' count as mappings.
+        let outcome = (1..MAPPINGS)
+            .step_by(2)
+            .try_for_each(|part| mprotect(room.byte_add(part * EACH), EACH, ProtFlags::PROT_READ));
+        let _ = munmap(room, len.get());
+        outcome
+    }
 }
 
 /// In such a thread, runs work that makes guarded copies. A panic does not end the thread.
