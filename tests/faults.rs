@@ -259,8 +259,9 @@ fn outlives_a_peer_with_windows() {
     each([500, 3000, 20_000], |microseconds| {
         let case = format!("dies_while_read failures=1 after={microseconds}");
         let outcome = Library::Open.offer(ucp(&case)).run();
+        // The victim leaves no report. What the queue did not carry of its 6 MiB, its windows did.
         assert!(
-            outcome.bytes().cma == 0 && outcome.bytes().total() >= 6 << 20,
+            outcome.bytes().cma == 0 && (1 << 20..6 << 20).contains(&outcome.bytes().queue),
             "{outcome}"
         );
     });
