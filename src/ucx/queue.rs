@@ -27,6 +27,9 @@ use crate::transport::wire::Address;
 
 /// Any number works, but UCP puts an array of this length on its stack, and asserts that it is short.
 const MAX_IOV: usize = 16;
+/// UCP lets an active message's header be nearly this long, and for `am_zcopy` copies it unchecked to
+/// a buffer of 8 KiB (`UCX_SEG_SIZE`).
+const MAX_BCOPY: usize = 8 << 10;
 /// A sender that finds no room so many times in a row tells the receiver.
 const STARVED_AFTER: u32 = 4096;
 /// Each look at how far the receiver has read takes a cache line from it.
@@ -231,8 +234,7 @@ impl Domain for QueueDomain {
         attr.flags |= iface::AM_SHORT | iface::AM_BCOPY | iface::CB_SYNC | iface::ATOMIC_CPU;
         attr.flags |= iface::AM_ZCOPY;
         attr.flags |= iface::PUT_SHORT | iface::PUT_BCOPY | iface::GET_SHORT | iface::GET_BCOPY;
-        (attr.am.max_short, attr.am.max_bcopy, attr.am.max_iov) =
-            (MAX_MESSAGE, MAX_MESSAGE, MAX_IOV);
+        (attr.am.max_short, attr.am.max_bcopy, attr.am.max_iov) = (MAX_MESSAGE, MAX_BCOPY, MAX_IOV);
         (attr.am.max_zcopy, attr.am.max_hdr) = (MAX_MESSAGE, MAX_MESSAGE);
         for caps in [&mut attr.put, &mut attr.get] {
             (caps.max_short, caps.max_bcopy) = (u32::MAX as usize, one_sided::MAX_BCOPY);

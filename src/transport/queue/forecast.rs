@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::ring::{RING, Ring, end_of, room_for};
+use super::ring::{Ring, end_of, room_for};
 
 #[derive(Default)]
 pub struct Forecast {
@@ -45,7 +45,7 @@ impl Forecast {
             self.extent.set(0);
         }
         self.burst
-            .set((self.burst.get() + room_for(extent)).min(RING));
+            .set(self.burst.get().saturating_add(room_for(extent)));
         self.extent.set(self.extent.get().max(extent));
         !matches!(self.stage.replace(Stage::Due), Stage::Due) || starts_burst
     }

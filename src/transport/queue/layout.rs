@@ -2,7 +2,6 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::ring::RING;
 use crate::error::{Error, Result};
 use crate::os::span::Span;
 use crate::transport::area::{APART, Area, AtomicU64, CACHE_LINE};
@@ -16,6 +15,13 @@ const SLOT: usize = if cfg!(loom) { CACHE_LINE } else { APART };
 pub const MAX_SMALL_CELL: usize = SMALL_CELL - 8;
 /// The first lanes have a ring for payloads too. The others borrow cells, which bounds the memory.
 pub const WIDE_LANES: usize = 3;
+/// Where each ring starts, and where the last ends. By the time a long ring comes round, its lines
+/// have left the receiver's own cache, and the sender gets them twice as fast.
+const RING_BOUNDS: [usize; WIDE_LANES + 1] = if cfg!(loom) {
+    [0, 8 * CACHE_LINE, 16 * CACHE_LINE, 24 * CACHE_LINE]
+} else {
+    [0, 2048 << 10, 3072 << 10, 3584 << 10]
+};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"xpshm-q\0") | (VERSION as u64) << 56;
 const SMALL_CELLS_PER_LARGE: usize = 3;
@@ -89,7 +95,7 @@ impl Offsets {
             tails: take(lanes * APART),
             large_cells: take(large * LARGE_CELL),
             slots: take(lanes * slots * SLOT),
-            rings: take(lanes.min(WIDE_LANES) * RING),
+            rings: take(RING_BOUNDS[lanes.min(WIDE_LANES)]),
             end: take(0),
         }
     }
@@ -232,14 +238,15 @@ impl Mailbox {
 
     #[inline(always)]
     pub fn ring(&self, wide_lane: usize) -> Span<'_> {
+        let (start, end) = (RING_BOUNDS[wide_lane], RING_BOUNDS[wide_lane + 1]);
         self.area
             .span()
-            .part(narrow(self.at.rings + wide_lane * RING), RING)
+            .part(narrow(self.at.rings + start), narrow(end - start))
     }
 
     #[inline(always)]
     pub fn ring_address(&self, wide_lane: usize) -> usize {
-        self.area.span().address() as usize + self.at.rings + wide_lane * RING
+        self.area.span().address() as usize + self.at.rings + RING_BOUNDS[wide_lane]
     }
 
     /// Small cells come first, then large ones.
@@ -303,8 +310,8 @@ pub enum Place {
 /// | 16 | always set, so that new memory is empty | |
 /// | 17..19 | the [`Place`] | |
 /// | 19..27 | the sender's label | the same |
-/// | 27..44 | the length | the same |
-/// | 44..64 | the offset in the ring, or the cell | the lane that the sender goes on in, plus one |
+/// | 27..42 | the length | the same |
+/// | 42..64 | the offset in the ring, or the cell | the lane that the sender goes on in, plus one |
 #[derive(Clone, Copy)]
 pub struct Header(pub u64);
 
@@ -320,7 +327,7 @@ impl Header {
                 | (place as u64) << 17
                 | (label as u64) << 19
                 | (len as u64) << 27
-                | (position as u64) << 44,
+                | (position as u64) << 42,
         )
     }
 
@@ -354,11 +361,11 @@ impl Header {
 
     #[inline(always)]
     pub fn len(self) -> usize {
-        (self.0 >> 27) as usize & 0x1ffff
+        (self.0 >> 27) as usize & 0x7fff
     }
 
     #[inline(always)]
     pub fn position(self) -> usize {
-        (self.0 >> 44) as usize
+        (self.0 >> 42) as usize
     }
 }

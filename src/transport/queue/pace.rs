@@ -11,9 +11,9 @@ use crate::os::guard;
 use crate::transport::area::CACHE_LINE;
 
 /// A payload of up to this many bytes travels together with its slot.
-pub const ESCORTED: usize = 640;
+pub const ESCORTED: usize = 256;
 /// In a stream, a payload of up to this many bytes is fetched one message ahead.
-pub const STREAMED_EARLY: usize = 2 * ESCORTED;
+pub const STREAMED_EARLY: usize = 1280;
 /// More than so many messages one way, with none the other way, are a stream.
 const CONVERSATION: u32 = 2;
 

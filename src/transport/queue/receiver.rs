@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::layout::{Geometry, Header, Mailbox, Place, STACK_TOP, WIDE_LANES, Watch};
 use super::pace::{Lines, Pace};
-use super::ring::{self, RING};
+use super::ring;
 use crate::os::span::Span;
 use crate::transport::area::{Area, AtomicU64, fence};
 
@@ -308,13 +308,10 @@ impl Receiver {
                 self.fetch_for_slot(lane, count, header.len(), streaming);
                 deliver(header, self.mailbox.slot(lane, count).1, handle);
             }
-            Place::Ring if lane < WIDE_LANES && position < RING => {
+            Place::Ring if lane < WIDE_LANES && position < self.mailbox.ring(lane).len() => {
                 self.fetch_for_ring(lane, count, header, streaming);
-                deliver(
-                    header,
-                    self.mailbox.ring(lane).part(position, RING - position),
-                    handle,
-                );
+                let ring = self.mailbox.ring(lane);
+                deliver(header, ring.part(position, ring.len() - position), handle);
                 let end = ring::end_of(position, header.len());
                 // Pairs with the acquire in `Sender::ring_room`.
                 self.mailbox.ring_tail(lane).store(end as u64, Release);

@@ -5,14 +5,12 @@ use std::cell::Cell;
 use super::layout::MAX_MESSAGE;
 use crate::transport::area::CACHE_LINE;
 
-pub const RING: usize = if cfg!(loom) {
-    8 * CACHE_LINE
-} else {
-    340 << 10
-};
 /// With gaps between short payloads, the receiver's hardware prefetch does not take away the lines
 /// that the sender is about to write.
 const SPACING: usize = if cfg!(loom) { CACHE_LINE } else { 1024 };
+/// Bursts of up to this size gain nothing from a long ring, and keep to its first part.
+const SHORT_BURST: usize = 10 << 10;
+const FIRST_PART: usize = if cfg!(loom) { 0 } else { 84 << 10 };
 
 /// How much of the ring a payload takes, counted from the start of its first cache line.
 #[inline(always)]
@@ -30,15 +28,22 @@ pub fn end_of(position: usize, len: usize) -> usize {
 /// The head never catches up with the tail, so equal positions mean an empty ring.
 #[derive(Default)]
 pub struct Ring {
+    len: Cell<usize>,
     head: Cell<usize>,
     /// As last read. The true one is no further back.
     tail: Cell<usize>,
 }
 
 impl Ring {
-    pub fn restart_at(&self, position: u64) {
-        self.head.set(within(position));
-        self.tail.set(within(position));
+    /// Starts on an empty ring of `len` bytes.
+    pub fn restart(&self, len: usize, position: u64) {
+        self.len.set(len);
+        self.head.set(self.within(position));
+        self.tail.set(self.within(position));
+    }
+
+    pub fn len(&self) -> usize {
+        self.len.get()
     }
 
     #[inline(always)]
@@ -64,7 +69,7 @@ impl Ring {
         let fits = |tail: usize| {
             if head < tail {
                 (head + room < tail).then_some(head)
-            } else if head + room <= RING {
+            } else if head + room <= self.len.get() {
                 Some(head)
             } else {
                 (room < tail).then_some(0)
@@ -79,17 +84,18 @@ impl Ring {
     /// Returns whether it has moved.
     #[inline(always)]
     pub fn set_tail(&self, position: u64) -> bool {
-        self.tail.replace(within(position)) != within(position)
+        let tail = self.within(position);
+        self.tail.replace(tail) != tail
     }
 
-    /// Skips the rest of the ring if its start has room for `burst` bytes, so that short bursts stay
-    /// within few cache lines.
+    /// Before a short burst, skips the rest of the ring, so that few pages and lines are in use.
+    #[inline(always)]
     pub fn rewind_for(&self, burst: usize) {
         let head = self.head.get();
         // A message of any size must fit before the tail, once that has come this far.
-        let least = (burst + room_for(CACHE_LINE + MAX_MESSAGE + 1)).max(RING / 4);
-        if head >= least && head >= self.tail.get() {
-            self.head.set(RING);
+        let least = (burst + room_for(CACHE_LINE + MAX_MESSAGE + 1)).max(FIRST_PART);
+        if burst <= SHORT_BURST && head >= least && head >= self.tail.get() {
+            self.head.set(self.len.get());
         }
     }
 
@@ -97,9 +103,10 @@ impl Ring {
     pub fn advance(&self, position: usize, len: usize) {
         self.head.set(end_of(position, len));
     }
-}
 
-/// A position that was read from shared memory, made safe to use.
-fn within(position: u64) -> usize {
-    (position as usize).min(RING) & !(CACHE_LINE - 1)
+    /// A position that was read from shared memory, made safe to use.
+    #[inline(always)]
+    fn within(&self, position: u64) -> usize {
+        (position as usize).min(self.len.get()) & !(CACHE_LINE - 1)
+    }
 }

@@ -10,7 +10,7 @@ use super::distance::Distance;
 use super::forecast::{Forecast, Next};
 use super::layout::{Header, MAX_INLINE, MAX_MESSAGE, Mailbox, Place, STARVED, WIDE_LANES};
 use super::pace::{ESCORTED, Lines, Pace, Run, STREAMED_EARLY};
-use super::ring::{self, RING, Ring};
+use super::ring::{self, Ring};
 use crate::error::Result;
 use crate::os::copy::{self, Reach};
 use crate::os::span::Span;
@@ -24,6 +24,8 @@ const SLOTS_AHEAD: u64 = 3;
 /// as a store to memory must be waited for.
 const CACHED_WHEN_FAR: usize = 16 << 10;
 const SHORTEST_TO_MEMORY: usize = 3000;
+/// A shorter payload starts on a cache line, so that it touches the fewest.
+const LONGEST_UNSKEWED: usize = 640;
 
 /// A message that is yet to be written.
 #[derive(Clone, Copy)]
@@ -210,7 +212,7 @@ impl Sender {
         } = draft;
         let lane = self.lane.get();
         // Long copies are up to half as fast again between places that are aligned alike.
-        let skew = if capacity > ESCORTED {
+        let skew = if capacity > LONGEST_UNSKEWED {
             origin as usize % CACHE_LINE
         } else {
             0
@@ -228,12 +230,17 @@ impl Sender {
         self.ring.advance(position, len);
 
         let (next, streaming) = self.advance(pace);
-        let (extent, head) = (skew + len, self.ring.head());
+        let extent = skew + len;
+        let escorted = extent <= ESCORTED && !streaming;
+        if escorted {
+            self.ring.rewind_for(extent);
+        }
+        let head = self.ring.head();
         let payload = |ahead: usize| Lines {
             start: self.mailbox.ring_address(lane) + head + ahead * ring::room_for(extent),
             len: extent,
         };
-        let worth_preparing = if extent <= ESCORTED && !streaming {
+        let worth_preparing = if escorted {
             pace.expect_reply_in(next, payload(0));
             self.forecast.forget();
             false
@@ -327,7 +334,7 @@ impl Sender {
         let most = if self.distance.is_far() {
             ring::room_for(CACHE_LINE + MAX_MESSAGE)
         } else {
-            RING
+            self.ring.len()
         };
         match self.forecast.next(&self.ring, most, read_tail) {
             Next::Free {

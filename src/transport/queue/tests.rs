@@ -99,13 +99,14 @@ impl Checker {
         count.unwrap_or_else(|| self.poll())
     }
 
-    /// Polls often enough for every lane to have its turn.
     fn drain(&self) {
-        while (0..=self.geometry.lanes)
-            .map(|_| self.poll())
-            .sum::<usize>()
-            > 0
-        {}
+        while self.drain_once() > 0 {}
+    }
+
+    /// Polls until something is found, or every lane has had its turn.
+    fn drain_once(&self) -> usize {
+        let mut counts = (0..=self.geometry.lanes).map(|_| self.poll());
+        counts.find(|&count| count > 0).unwrap_or(0)
     }
 
     fn has_all_of(&self, talker: &Talker) -> bool {
@@ -200,6 +201,29 @@ fn nothing_is_lost_or_reordered_as_counters_and_rings_wrap() {
                     .all(|talker| talker.sent > 50 && checker.has_all_of(talker)),
                 "{geometry:?} from {start}"
             );
+        }
+    }
+}
+
+#[test]
+fn rings_of_each_length_are_lapped_while_nearly_full() {
+    let checker = Checker::new(
+        Geometry {
+            slots: 1024,
+            ..USUAL
+        },
+        0,
+    );
+    let mut random = fastrand::Rng::with_seed(9);
+    for mut talker in (0..WIDE_LANES as u8).map(|index| checker.talker(index)) {
+        talker.take_a_lane(&checker);
+        while talker.sent < 3000 {
+            while talker.try_send_any(&mut random) {}
+            (0..random.usize(..400)).for_each(|_| _ = talker.sender.prepare());
+            checker.drain_once();
+        }
+        while !checker.has_all_of(&talker) {
+            assert!(checker.drain_once() > 0);
         }
     }
 }

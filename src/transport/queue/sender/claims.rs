@@ -41,11 +41,11 @@ impl Sender {
         let lanes = self.mailbox.geometry.lanes;
         let has_free =
             |lanes: usize| (0..lanes).any(|lane| self.mailbox.lane_owner(lane).load(Relaxed) == 0);
-        let wide_is_free = has_free(lanes.min(WIDE_LANES));
         let better_elsewhere = match (idle, lane < WIDE_LANES) {
-            (true, true) => !wide_is_free,
+            (true, true) => !has_free(lanes.min(WIDE_LANES)),
             (true, false) => !has_free(lanes),
-            (false, wide) => !wide && wide_is_free,
+            // The lower the lane, the longer its ring.
+            (false, _) => has_free(lane.min(WIDE_LANES)),
         };
         // Only an empty lane: the next message goes by a cell, and must not overtake.
         if better_elsewhere && self.mailbox.tail(lane).load(Acquire) == head {
@@ -157,7 +157,10 @@ impl Sender {
         self.head.set(count);
         self.limit
             .set(count.wrapping_add(mailbox.geometry.slots as u64));
-        self.ring.restart_at(mailbox.ring_tail(lane).load(Relaxed));
+        if lane < WIDE_LANES {
+            let position = mailbox.ring_tail(lane).load(Relaxed);
+            self.ring.restart(mailbox.ring(lane).len(), position);
+        }
         self.lane.set(lane);
         Some(lane)
     }
