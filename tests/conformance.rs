@@ -285,3 +285,12 @@ fn vm_conformance() {
         one_sided(Route::XPMEM, ucp_on(Ucx::OLDEST, "one_sided"));
     });
 }
+
+#[test]
+fn the_longest_header_that_ucp_allows_arrives_whole() {
+    each([Ucx::OLDEST, Ucx::NEWEST], |&ucx| {
+        // `self` would shorten the header by itself.
+        let job = ucp_on(ucx, "longest_header").env("UCX_TLS", "xpshm");
+        Route::Queue.assert_carried_large(&Route::Queue.force(job).run());
+    });
+}

@@ -126,6 +126,11 @@ impl Run {
     pub(super) fn has_just_begun(&self) -> bool {
         self.sent.get() == 1
     }
+
+    /// Whether it has more messages than UCP cuts any one eager message into.
+    pub(super) fn is_long(&self) -> bool {
+        self.sent.get() > 16
+    }
 }
 
 /// One sender's messages since its worker last received one.

@@ -329,6 +329,10 @@ impl Sender {
     /// its cache from the last lap. Call it in time that would be spent waiting.
     pub fn prepare(&self) -> Preparation {
         let lane = self.lane.get();
+        // Where several senders stream to one receiver, it is the receiver that sets the pace.
+        if self.run.is_long() && self.has_rivals() {
+            return Preparation::Finished;
+        }
         // Pairs with the release in `Receiver::deliver_from_lane`: the payload has been read.
         let read_tail = || self.mailbox.ring_tail(lane).load(Acquire);
         let most = if self.distance.is_far() {

@@ -372,10 +372,10 @@ fn preparing_a_ring_spares_what_is_unread_and_keeps_room() {
     let mut talker = checker.talker(0);
     talker.take_a_lane(&checker);
     let (mut pieces, mut blocked) = (0, 0);
-    for _ in 0..400 {
+    for _ in 0..150 {
         talker.pace.receive();
         let len = random.usize(MAX_INLINE + 1..=MAX_MESSAGE);
-        for _ in 0..random.usize(1..30) {
+        for _ in 0..random.usize(1..150) {
             talker.try_send(len, len, random.u64(..));
         }
         let last = std::iter::repeat_with(|| talker.sender.prepare())

@@ -53,6 +53,13 @@ impl Sender {
         }
     }
 
+    /// Whether another sender has a ring in this mailbox.
+    pub(super) fn has_rivals(&self) -> bool {
+        (0..self.mailbox.geometry.lanes.min(WIDE_LANES)).any(|lane| {
+            lane != self.lane.get() && self.mailbox.lane_owner(lane).load(Relaxed) > RETURNED
+        })
+    }
+
     /// Gives back the lane, if there is one. What is in it is still delivered.
     pub fn return_lane(&self) {
         let lane = self.lane.replace(NO_LANE);
