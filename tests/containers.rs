@@ -150,9 +150,17 @@ fn where_no_memory_can_be_shared_the_peer_is_unreachable() {
             "{alone}"
         );
     });
-    let beside_another = ucp("tags confine=user,net").env("UCX_TLS", "xpshm,sysv,self");
-    let outcome = beside_another.run();
-    assert_eq!(outcome.bytes().total(), 0, "{outcome}");
+    // In the last two, one rank could reach the other, but not the reverse.
+    let rows = [
+        ("confine=user,net", "sysv"),
+        ("confine=user,net 0:UCX_XPSHM_SYSV=y", "sysv"),
+        ("confine=ipc 0:UCX_XPSHM_SYSV=y", "posix"),
+    ];
+    each(rows, |(how, other)| {
+        let job = ucp(&format!("tags {how}")).env("UCX_TLS", format!("xpshm,{other},self"));
+        let outcome = job.run();
+        assert_eq!(outcome.bytes().total(), 0, "{outcome}");
+    });
 }
 
 #[test]

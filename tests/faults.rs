@@ -267,6 +267,13 @@ fn outlives_a_peer_with_windows() {
     });
 }
 
+/// The buffer counts as reused, so the writer could reach it through a window.
+fn a_put_to_a_read_only_page_fails() {
+    let case = format!("put_to_idle_owner target=unwritable earlier_puts=5 {PUTS}");
+    let outcome = Library::Open.offer(ucp(&case)).run();
+    assert!(outcome.bytes().xpmem > 0, "{outcome}");
+}
+
 /// How many of the two ranks got through set-up and a transfer. The rest must have got an error.
 fn set_up(route: Route, options: &str) -> u64 {
     let outcome = route.force(uct(&format!("set_up {options}"))).run();
@@ -347,7 +354,7 @@ fn vm_faults() {
     Library::build_all();
     vm::run(|| {
         let route = Route::XPMEM;
-        let suites: [&dyn Fn(); 10] = [
+        let suites: [&dyn Fn(); 11] = [
             &|| guards(route, BAD_KEYS),
             &|| guards(route, &["unreadable side=local", "unreadable side=remote"]),
             &|| own_faults_reach_their_handler(route, Signal::SIGBUS),
@@ -364,6 +371,7 @@ fn vm_faults() {
                 )
             },
             &outlives_a_peer_with_windows,
+            &a_put_to_a_read_only_page_fails,
             &|| {
                 scarcity(
                     route,

@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::mpsc;
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
@@ -35,10 +36,16 @@ pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> Result<()>
     let before = SigSet::all()
         .thread_swap_mask(SigmaskHow::SIG_SETMASK)
         .during("blocking signals")?;
+    let (tell, started) = mpsc::sync_channel(1);
     let thread = std::thread::Builder::new()
         .name("xpshm".into())
         .stack_size(128 << 10)
-        .spawn(work);
+        .spawn(move || {
+            let _ = tell.send(());
+            work();
+        });
+    // Until then it still needs the room that was checked.
+    let _ = started.recv();
     before.thread_set_mask().during("unblocking signals")?;
     thread.map(drop).during("starting a thread (see ulimit -u)")
 }

@@ -39,6 +39,15 @@ pub fn proc_view() -> u64 {
     namespace("/proc/self/ns/pid") ^ namespace("/proc/self/ns/time") << 32
 }
 
+/// A number that two processes share if each can attach the other's System V arena. 0 if this one
+/// has too little address space for that.
+pub fn ipc_view() -> u64 {
+    if limit(Resource::RLIMIT_AS) <= super::arena::SEGMENT_LEN {
+        return 0;
+    }
+    std::fs::metadata("/proc/self/ns/ipc").map_or(1, |link| link.ino())
+}
+
 /// Whether this process looks like a rank with a container to itself, which shares the node's IPC
 /// namespace and no other way to its peers. Its parent stands in for them, as they are not yet known.
 pub fn shares_only_ipc() -> bool {

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munlock, munmap};
 use nix::sys::stat::fstat;
 
 use super::host::page_size;
@@ -64,7 +64,11 @@ impl Mapping {
     /// Gives the pages back to the kernel, whoever else maps them. They then read as zeros.
     pub fn discard_pages(&self) -> Result<()> {
         // SAFETY: the range stays mapped, and any process may change its bytes at any time.
-        unsafe { madvise(self.start, self.len, MmapAdvise::MADV_REMOVE) }.during("freeing pages")
+        unsafe {
+            // After `mlockall`, the advice would be refused.
+            let _ = munlock(self.start, self.len);
+            madvise(self.start, self.len, MmapAdvise::MADV_REMOVE).during("freeing pages")
+        }
     }
 
     /// Keeps the mapping for as long as the process lives, and out of its forked children.

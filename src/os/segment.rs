@@ -27,6 +27,7 @@ pub struct Segment(pub i32);
 pub struct Status {
     pub len: u64,
     pub created: u64,
+    pub attachments: u64,
     /// Whether it is this user's.
     pub is_ours: bool,
     /// Its creator, if that has a pid in our namespace.
@@ -63,6 +64,7 @@ impl Segment {
         Ok(Status {
             len: status.shm_segsz as u64,
             created: status.shm_ctime as u64,
+            attachments: status.shm_nattch,
             is_ours: status.shm_perm.uid == geteuid().as_raw(),
             creator: (status.shm_cpid > 0).then(|| Pid::from_raw(status.shm_cpid)),
         })

@@ -3,10 +3,11 @@
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use nix::errno::Errno;
+use nix::unistd::getpid;
 
 use super::datagram::{self, Name};
 use super::host::page_size;
-use super::segment::Segment;
+use super::segment::{self, Segment};
 use crate::error::{During, Result};
 
 /// One word that names a process, so that it can be the value of a claim in shared memory. If the
@@ -46,10 +47,23 @@ impl Witness {
 
     /// This process, for observers in the same IPC namespace: a segment that only it has attached.
     pub fn own_by_segment() -> Result<Self> {
-        let (segment, page) = Segment::create(page_size() as u64)?;
-        page.keep_from_children()?;
-        OWN_SEGMENT.store(segment.0, Relaxed);
-        Self::of_segment(segment).during("inspecting System V memory")
+        const INSPECTING: &str = "inspecting System V memory";
+        // One is left if an earlier start failed. A fork during its making shares it with the child.
+        let is_only_ours =
+            |it: segment::Status| it.creator == Some(getpid()) && it.attachments == 1;
+        let mut own = Segment(OWN_SEGMENT.load(Relaxed));
+        if !own.status().is_ok_and(is_only_ours) {
+            loop {
+                let page;
+                (own, page) = Segment::create(page_size() as u64)?;
+                page.keep_from_children()?;
+                if own.status().during(INSPECTING)?.attachments == 1 {
+                    break;
+                }
+            }
+        }
+        OWN_SEGMENT.store(own.0, Relaxed);
+        Self::of_segment(own).during(INSPECTING)
     }
 
     fn of_segment(segment: Segment) -> nix::Result<Self> {
@@ -139,6 +153,7 @@ mod tests {
         let own = Witness::own_by_segment().unwrap();
         assert!(!own.has_exited(0));
         assert!(Witness(own.0 ^ 1).has_exited(0), "same id, another time");
+        assert_eq!(Witness::own_by_segment(), Ok(own));
     }
 
     #[test]

@@ -19,6 +19,7 @@ pub struct Alarm {
 
 impl Alarm {
     pub fn new(process: &'static Process, offset: u64) -> Result<Self> {
+        process.check_not_inherited()?;
         let name = Name {
             token: process.id.token,
             number: offset,

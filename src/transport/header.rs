@@ -37,6 +37,8 @@ pub struct Facts {
     pub witness_by_pid: u64,
     /// 0 unless its arena is a segment.
     pub witness_by_segment: u64,
+    /// See [`ipc_view`](crate::os::host::ipc_view).
+    pub ipc_view: u64,
     /// The pipe through which peers in other network namespaces wake it.
     pub relay_fd: u64,
     pub relay_inode: u64,

@@ -1,5 +1,6 @@
 //! Another process of this node, and what works towards it.
 
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -9,7 +10,7 @@ use xpmem_shim::{Permit, SegmentId};
 
 use super::alarm::Bell;
 use super::directory::{Opened, SharedBy, kind, open_arena_through_proc, open_through_proc};
-use super::header::{self, Header};
+use super::header::{self, Facts, Header};
 use super::process::{Process, lock};
 use super::wire::{Backing, ProcessId};
 use crate::error::{Error, Result};
@@ -58,6 +59,17 @@ impl Peer {
         let shares_network =
             shared_by == SharedBy::Socket || datagram::is_bound(Name::service(id.token))?;
         let (ours, theirs) = (process.header.facts(), header.facts());
+        // UCP cannot cope with a peer that is reachable one way only.
+        let reaches_us = if ours.witness_by_segment != 0 {
+            shared_by == SharedBy::Sysv || theirs.ipc_view == ours.ipc_view
+        } else {
+            shared_by != SharedBy::Sysv || shares_network || open_relay(id, theirs).is_some()
+        };
+        if !reaches_us {
+            return Err(Error::Unreachable(
+                "only one of us uses System V memory, and it could not get at ours",
+            ));
+        }
         let (our_witness, witness) = if shares_network {
             (
                 Witness::by_socket(ours.token),
@@ -208,11 +220,14 @@ impl Peer {
         if self.shared_by == SharedBy::Sysv {
             return Bell::ring(self.header.bell(), offset);
         }
-        let facts = self.header.facts();
-        let is_relay =
-            |file: &FileStat| kind(file) == SFlag::S_IFIFO && file.st_ino == facts.relay_inode;
-        if let Some(relay) = open_through_proc(self.id.pid, facts.relay_fd as i32, is_relay) {
+        if let Some(relay) = open_relay(self.id, self.header.facts()) {
             let _ = nix::unistd::write(relay, &offset.to_ne_bytes());
         }
     }
+}
+
+fn open_relay(id: ProcessId, facts: Facts) -> Option<OwnedFd> {
+    let is_relay =
+        |file: &FileStat| kind(file) == SFlag::S_IFIFO && file.st_ino == facts.relay_inode;
+    open_through_proc(id.pid, facts.relay_fd as i32, is_relay)
 }

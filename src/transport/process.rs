@@ -86,6 +86,7 @@ impl Process {
             proc_view: host::proc_view(),
             witness_by_pid: Witness::own_by_pid().map_or(0, |witness| witness.0),
             witness_by_segment: witness_by_segment.map_or(0, |witness| witness.0),
+            ipc_view: host::ipc_view(),
             relay_fd: relay_fd as u64,
             relay_inode,
             porter_offset,
@@ -156,13 +157,18 @@ impl Process {
         !Self::current().is_some_and(|current| std::ptr::eq(current, self))
     }
 
-    /// Zeroed memory that peers can map. It lasts until the block is dropped.
-    pub fn share(&'static self, len: usize) -> Result<(Block, Mapping)> {
+    pub(super) fn check_not_inherited(&self) -> Result<()> {
         if self.is_inherited() {
             return Err(Error::Invalid(
                 "this object belongs to the process that forked this one",
             ));
         }
+        Ok(())
+    }
+
+    /// Zeroed memory that peers can map. It lasts until the block is dropped.
+    pub fn share(&'static self, len: usize) -> Result<(Block, Mapping)> {
+        self.check_not_inherited()?;
         let (offset, mapping) = self.arena.allocate(len)?;
         Ok((
             Block {

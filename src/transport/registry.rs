@@ -61,11 +61,7 @@ impl Registration {
                 "the range passes the end of the address space",
             ));
         }
-        if process.is_inherited() {
-            return Err(Error::Invalid(
-                "this object belongs to the process that forked this one",
-            ));
-        }
+        process.check_not_inherited()?;
         let mut table = lock(&process.registry.0);
         let mut slot = table.free.pop().unwrap_or(table.entries.len() as u32);
         let mut generation = 0;

@@ -6,7 +6,7 @@ use super::mix;
 use crate::error::{Error, Result};
 
 /// Changes with any layout that two processes share. Different versions do not reach each other.
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 const MAGIC: [u8; 2] = *b"xs";
 
 /// What a peer needs to find a process's arena.

@@ -18,6 +18,8 @@ const HELD: u64 = 1 << 49;
 const REFUSED: u64 = 1 << 50;
 /// The initiator sleeps until the held chunk is done.
 const WAKE: u64 = 1 << 51;
+/// The helper has met a page that it could not read or write.
+const FAULTED: u64 = 1 << 52;
 
 #[derive(Clone, Copy)]
 struct State(u64);
@@ -108,6 +110,15 @@ pub fn is_open_to_help(word: &AtomicU64) -> bool {
 
 pub fn is_held(word: &AtomicU64) -> bool {
     State(word.load(Relaxed)).has(HELD)
+}
+
+/// For the helper, before it hands back its chunk.
+pub fn note_fault(word: &AtomicU64) {
+    word.fetch_or(FAULTED, Relaxed);
+}
+
+pub fn has_faulted(word: &AtomicU64) -> bool {
+    State(word.load(Relaxed)).has(FAULTED)
 }
 
 /// As [`Front::request_wake`], for an initiator that leaves every unit to the helper.

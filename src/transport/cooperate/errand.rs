@@ -88,7 +88,7 @@ impl Errand {
             return Some(self.write_alone(access));
         };
         if self.posting.is_some() {
-            let is_complete = self.collect(board)?;
+            let is_complete = self.collect(access, board)?;
             return Some(if is_complete {
                 self.failure.map_or(Ok(()), Err)
             } else {
@@ -157,7 +157,7 @@ impl Errand {
     }
 
     /// Once the porter has left the posting, says whether it copied all of it.
-    fn collect(&mut self, board: &Board) -> Option<bool> {
+    fn collect(&mut self, access: &Access, board: &Board) -> Option<bool> {
         let posting = self.posting.as_mut()?;
         let word = board.claim_word(posting.place);
         if self.failure.is_none() && self.key.peer.is_alive() && claim::is_open_to_help(word) {
@@ -170,7 +170,13 @@ impl Errand {
             match posting.front.step(word, |left, _| left) {
                 Step::Copy(_) => posting.incomplete = true,
                 Step::Wait if !self.key.peer.has_exited() => return None,
-                Step::Done { .. } => break board.vacate(posting.place),
+                Step::Done { .. } => {
+                    // A window would write even where the owner could not.
+                    if claim::has_faulted(word) && self.key.has_only_windows(access.process) {
+                        self.failure.get_or_insert(Error::Fault);
+                    }
+                    break board.vacate(posting.place);
+                }
                 Step::Wait | Step::Lost => break self.failure = Some(Error::PeerGone),
             }
         }

@@ -98,6 +98,9 @@ impl Shift<'_> {
             .copy_chunks(job, description, &mut chunk)
             .unwrap_or_else(|error| {
                 tracing::debug!(%error, "handed back a chunk");
+                if error == Error::Fault {
+                    claim::note_fault(word);
+                }
                 claim::hand_back(word, &chunk)
             });
         let process = self.access.process;
