@@ -167,6 +167,18 @@ fn a_dead_peer_fails_only_its_own_endpoint() {
     );
 }
 
+/// Only UCP's older protocols have atomics in peer-failure mode.
+#[test]
+fn an_atomic_that_waits_for_a_dead_peer_fails() {
+    each([Ucx::OLDEST, Ucx(18)], |&ucx| {
+        each(["noticed_by=queue", "noticed_by=copy"], |lane| {
+            let job = ucp_on(ucx, &format!("peer_dies_before_atomic {lane}"));
+            let job = Route::Cma.force(job.arg("failures=1").env("UCX_PROTO_ENABLE", "n"));
+            assert!(job.run().bytes().queue > 0);
+        })
+    });
+}
+
 /// The witness is a segment, and wake-ups go by the bell.
 #[test]
 fn peers_that_share_only_an_ipc_namespace_are_outlived_too() {

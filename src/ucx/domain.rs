@@ -23,6 +23,9 @@ pub trait Domain: Sized + 'static {
     const HOLDS_SETTINGS: bool;
     /// Whether its peers write through a window without first finding the memory to be reused.
     const PREFERS_WINDOWS: bool;
+    /// Whether it carries messages. A failure on any lane makes UCP purge them all, so the others
+    /// report theirs one `progress` later: this one has requests to end first.
+    const HAS_MESSAGES: bool = false;
     /// `ep_put_sgl_zcopy`, if it has one.
     const PUT_SGL: Option<Function> = None;
 

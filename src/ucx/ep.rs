@@ -26,6 +26,8 @@ pub struct Ep<D: Domain> {
     /// One of its pending requests is running, and may pass the others.
     dispatching: Cell<bool>,
     failure_reported: Cell<bool>,
+    /// The call of `progress` that first came upon the failure.
+    failure_seen_in: Cell<Option<u32>>,
     enlisted: Cell<bool>,
     destroyed: Cell<bool>,
     pending: Pending,
@@ -130,13 +132,13 @@ impl<D: Domain> Ep<D> {
     }
 
     /// One turn: completions, then a failure or one pending request. Returns how much was done.
-    pub fn attend(&self) -> usize {
+    pub fn attend(&self, call: u32) -> usize {
         let completed = if self.destroyed.get() {
             0
         } else {
             D::advance(self)
         };
-        if self.destroyed.get() {
+        if self.destroyed.get() || self.holds_back_failure(call) {
             return completed;
         }
         if self.awaits_purge() {
@@ -154,7 +156,19 @@ impl<D: Domain> Ep<D> {
             }
             return completed + 1;
         }
-        completed + usize::from(self.runs_requests() && self.run_request())
+        let ran = self.runs_requests() && self.run_request();
+        // A failure that this has found gets its turn in the same call.
+        completed + usize::from(ran || self.has_failure_to_report())
+    }
+
+    /// See [`Domain::HAS_MESSAGES`].
+    fn holds_back_failure(&self, call: u32) -> bool {
+        if D::HAS_MESSAGES || !self.has_failure_to_report() {
+            return false;
+        }
+        self.failure_seen_in
+            .replace(Some(call))
+            .is_none_or(|seen_in| seen_in == call)
     }
 
     /// After a failure, an error handler purges the requests. Without one they are run, to fail.
@@ -162,7 +176,7 @@ impl<D: Domain> Ep<D> {
         !self.pending.is_empty() && (self.is_working().is_ok() || !self.iface().has_error_handler())
     }
 
-    /// Before a purge, lets UCP's replies end: see `messages::discard_reply`. All others are refused.
+    /// Before a purge, ends those that `messages::discard_unpurgeable` takes. The rest are refused.
     #[cold]
     fn run_each_request(&self) {
         let refused = Pending::new();
@@ -271,6 +285,7 @@ unsafe extern "C" fn create<D: Domain>(
             failure: Cell::new(Status::OK),
             dispatching: Cell::new(false),
             failure_reported: Cell::new(false),
+            failure_seen_in: Cell::new(None),
             enlisted: Cell::new(false),
             destroyed: Cell::new(false),
             pending: Pending::new(),

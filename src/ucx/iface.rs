@@ -41,6 +41,8 @@ pub struct Iface<D: Domain> {
     /// How many more calls of `progress` may go by [`Domain::looks_idle`] alone.
     glances: Cell<u32>,
     polls: Cell<u32>,
+    /// Counts the calls of `progress` that attended to endpoints, wrapping.
+    attendances: Cell<u32>,
     has_waiting: Cell<bool>,
     /// Endpoints with requests to run, operations to complete or a failure to report.
     waiting: RefCell<VecDeque<Rc<Ep<D>>>>,
@@ -85,7 +87,8 @@ impl<D: Domain> Iface<D> {
     /// Round robin, so that no endpoint's requests crowd out another's.
     #[inline(never)]
     fn attend_to_endpoints(&self) -> usize {
-        let mut count = 0;
+        let (mut count, call) = (0, self.attendances.get().wrapping_add(1));
+        self.attendances.set(call);
         for _ in 0..MAX_TURNS {
             let (before, turn) = (count, self.waiting.borrow().len());
             for _ in 0..turn {
@@ -94,7 +97,7 @@ impl<D: Domain> Iface<D> {
                 };
                 // It stays listed meanwhile: a flush from one of its callbacks must find it.
                 self.waiting.borrow_mut().rotate_left(1);
-                count += ep.attend();
+                count += ep.attend(call);
                 if !ep.stays_enlisted() {
                     let mut waiting = self.waiting.borrow_mut();
                     let place = waiting.iter().rposition(|other| Rc::ptr_eq(other, &ep));
@@ -146,6 +149,7 @@ pub unsafe extern "C" fn open<D: Domain>(
             state: D::open(process, params).inspect_err(|error| plugin.report(error))?,
             glances: Cell::new(0),
             polls: Cell::new(0),
+            attendances: Cell::new(0),
             has_waiting: Cell::new(false),
             waiting: RefCell::new(VecDeque::with_capacity(16)),
             log_level: imports.ucs_global_opts,

@@ -278,26 +278,28 @@ unsafe extern "C" fn am_bcopy(
         let sent = send(ep, draft, fill);
         check_peer_if_asked(ep, flags);
         // SAFETY: as above.
-        sent.or_else(|refusal| unsafe { discard_reply(ep, id, pack, argument) }.ok_or(refusal))
+        sent.or_else(|refusal| {
+            unsafe { discard_unpurgeable(ep, id, pack, argument) }.ok_or(refusal)
+        })
     })
 }
 
-/// UCP's replies to emulated gets, atomics and puts, in every release.
-const REPLY_IDS: [u8; 3] = [19, 21, 22];
+/// UCP's emulated atomics, and its replies to those and to emulated gets and puts, in every release.
+const UNPURGEABLE_IDS: [u8; 4] = [19, 20, 21, 22];
 
-/// UCP can neither fail nor purge such a reply: it aborts, or reads fields that it never set. So one
-/// to a dead peer counts as sent. Returns its length.
+/// UCP cannot purge such a message. For a reply it aborts, or reads fields that it never set, and an
+/// atomic's request never ends. So one to a dead peer counts as sent. Returns its length.
 ///
 /// # Safety
 /// `pack` and `argument` came together from UCX.
 #[cold]
-unsafe fn discard_reply(
+unsafe fn discard_unpurgeable(
     ep: &Ep<QueueDomain>,
     id: u8,
     pack: PackCallback,
     argument: *mut c_void,
 ) -> Option<usize> {
-    (REPLY_IDS.contains(&id) && ep.awaits_purge()).then(|| {
+    (UNPURGEABLE_IDS.contains(&id) && ep.awaits_purge()).then(|| {
         let mut scratch = vec![0u64; MAX_MESSAGE.div_ceil(8)];
         // SAFETY: the callback writes at most `max_bcopy` bytes.
         unsafe { pack(scratch.as_mut_ptr().cast(), argument) }

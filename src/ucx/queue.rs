@@ -219,6 +219,7 @@ impl Domain for QueueDomain {
     const KIND: u32 = 1;
     const HOLDS_SETTINGS: bool = true;
     const PREFERS_WINDOWS: bool = true;
+    const HAS_MESSAGES: bool = true;
 
     type Link = Link;
 
