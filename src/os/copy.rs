@@ -81,7 +81,9 @@ pub fn copy_part(target: Span, source: Span, total: usize) -> Result<()> {
 
 /// Gets sole ownership of the cache lines of mapped memory, whose contents are lost.
 ///
-/// A store to each line does it fastest. Prefetches are dropped once a few are under way.
+/// A store to each line does it fastest. Prefetches are dropped once a few are under way, and on some
+/// CPUs do not take a line from those that share it.
+#[inline(always)]
 pub fn take_over(lines: Span) {
     for offset in (0..lines.len()).step_by(CACHE_LINE) {
         // SAFETY: the span may be written, and is mapped.

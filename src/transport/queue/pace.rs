@@ -10,8 +10,8 @@ use super::hush::Hush;
 use crate::os::guard;
 use crate::transport::area::CACHE_LINE;
 
-/// A payload of up to this many bytes travels together with its slot.
-pub const ESCORTED: usize = 256;
+/// A payload of up to this many bytes travels together with its slot, or its first part does.
+pub const ESCORTED: usize = (2 << 10) + 128;
 /// In a stream, a payload of up to this many bytes is fetched one message ahead.
 pub const STREAMED_EARLY: usize = 1280;
 /// More than so many messages one way, with none the other way, are a stream.
@@ -115,8 +115,6 @@ impl Pace {
     pub(super) fn expect_reply_in(&self, slot: usize, payload: Lines) {
         self.reply_slot.set(slot);
         self.reply_payload.set(payload);
-        payload.own();
-        Lines::one(slot).own();
         self.hush.expect_reply();
     }
 }

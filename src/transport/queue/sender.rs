@@ -193,6 +193,7 @@ impl Sender {
         if streaming {
             rest(next).own();
         } else {
+            self.take_over_next_slot(len);
             pace.expect_reply_in(next, rest(next));
         }
         Ok(self.sent(len, false))
@@ -241,6 +242,10 @@ impl Sender {
             len: extent,
         };
         let worth_preparing = if escorted {
+            if let Some(position) = self.ring_room(lane, extent) {
+                copy::take_over(self.mailbox.ring(lane).part(position, extent));
+            }
+            self.take_over_next_slot(0);
             pace.expect_reply_in(next, payload(0));
             self.forecast.forget();
             false
@@ -251,6 +256,18 @@ impl Sender {
             self.forecast.note(self.run.has_just_begun(), extent)
         };
         Ok(Ok(self.sent(len, worth_preparing)))
+    }
+
+    /// Gets the lines that a message of `len` bytes would take there, if the slot is known to be free.
+    #[inline(always)]
+    fn take_over_next_slot(&self, len: usize) {
+        if self.has_slot_at_hand() {
+            let (_, inline) = self.mailbox.slot(self.lane.get(), self.head.get());
+            copy::take_over(inline.part(0, 1));
+            if 8 + len > CACHE_LINE {
+                copy::take_over(inline.part(MAX_INLINE - 1, 1));
+            }
+        }
     }
 
     /// For a lane that has no ring.
