@@ -103,11 +103,11 @@ impl Pace {
         let received = self.received.get();
         self.received_at_last_send.set(received);
         let unanswered = run.received.replace(received) == received;
-        run.sent.set(if unanswered {
-            run.sent.get().saturating_add(1)
+        if unanswered {
+            run.sent.set(run.sent.get().saturating_add(1));
         } else {
-            1
-        });
+            run.sent_before.set(run.sent.replace(1));
+        }
         run.sent.get() > CONVERSATION
     }
 
@@ -125,6 +125,12 @@ impl Run {
         self.sent.get() == 1
     }
 
+    /// Then it is likely to become a stream too.
+    #[inline(always)]
+    pub(super) fn follows_stream(&self) -> bool {
+        self.sent_before.get() > CONVERSATION
+    }
+
     /// Whether it has more messages than UCP cuts any one eager message into.
     pub(super) fn is_long(&self) -> bool {
         self.sent.get() > 16
@@ -136,4 +142,6 @@ impl Run {
 pub struct Run {
     received: Cell<u32>,
     sent: Cell<u32>,
+    /// How many the run before had.
+    sent_before: Cell<u32>,
 }

@@ -232,7 +232,7 @@ impl Sender {
 
         let (next, streaming) = self.advance(pace);
         let extent = skew + len;
-        let escorted = extent <= ESCORTED && !streaming;
+        let escorted = extent <= ESCORTED && !streaming && !self.run.follows_stream();
         if escorted {
             self.ring.rewind_for(extent);
         }
