@@ -154,7 +154,7 @@ fn where_no_memory_can_be_shared_the_peer_is_unreachable() {
     let rows = [
         ("confine=user,net", "sysv"),
         ("confine=user,net 0:UCX_XPSHM_SYSV=y", "sysv"),
-        ("confine=ipc 0:UCX_XPSHM_SYSV=y", "posix"),
+        ("confine=ipc 0:UCX_XPSHM_SYSV=y", "tcp"),
     ];
     each(rows, |(how, other)| {
         let job = ucp(&format!("tags {how}")).env("UCX_TLS", format!("xpshm,{other},self"));
