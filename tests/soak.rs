@@ -53,17 +53,14 @@ fn soak(protocols: &str, default_kills: u64, pace: u64) -> Bytes {
         "a leak: {outcome}"
     );
     let bytes = outcome.bytes();
-    assert!(
-        bytes.memfd > 0 && bytes.cma > 0 && bytes.queue > 0,
-        "{outcome}"
-    );
+    assert!(bytes.memfd > 0 && bytes.queue > 0, "{outcome}");
     bytes
 }
 
 #[test]
 fn on_the_host() {
     each(["y", "n"], |protocols| {
-        soak(protocols, 40, 600);
+        assert!(soak(protocols, 40, 600).cma > 0)
     });
 }
 
@@ -73,7 +70,8 @@ fn vm_soak() {
     cases::build();
     vm::run(|| {
         each(["y", "n"], |protocols| {
-            assert!(soak(protocols, 10, 60).xpmem > 0)
+            let bytes = soak(protocols, 10, 60);
+            assert!(bytes.xpmem > 0 && bytes.cma == 0, "{bytes:?}");
         });
         let [pinned, unpinned] = vm::page_counts();
         println!("pinned={pinned} unpinned={unpinned}");

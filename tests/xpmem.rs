@@ -56,6 +56,20 @@ fn only_peer_failure_mode_shuns_cma(ucx: Ucx) {
     );
 }
 
+/// Both ends must pick the same lanes, or the older releases abort.
+fn ranks_that_differ_agree_in_peer_failure_mode() {
+    each(["1:UCX_XPSHM_CMA=n", "1:UCX_XPSHM_VARIANT=none"], |other| {
+        each([Ucx::OLDEST, Ucx(18)], |&ucx| {
+            let job = ucp_on(ucx, &format!("tags failures=1 {other}"));
+            let outcome = run_quietly(Library::Open.offer(job));
+            assert!(
+                outcome.bytes().total() >= outcome.figure("large"),
+                "{outcome}"
+            );
+        })
+    });
+}
+
 fn a_mapped_file_is_read_afresh_and_never_written() {
     let outcome = Library::Open.offer(uct("mapped_file")).run();
     assert_eq!(
@@ -146,7 +160,7 @@ fn vm_xpmem_windows_and_neighbours() {
     cases::build();
     Library::build_all();
     vm::run(|| {
-        let checks: [&dyn Fn(); 9] = [
+        let checks: [&dyn Fn(); 10] = [
             &only_reused_pages_get_a_window,
             &|| {
                 // One for each way in which UCP ranks transports or packs keys.
@@ -162,6 +176,7 @@ fn vm_xpmem_windows_and_neighbours() {
             &|| mappings_are_bounded(Library::Open),
             &a_mapped_file_is_read_afresh_and_never_written,
             &a_read_only_target_is_never_written,
+            &ranks_that_differ_agree_in_peer_failure_mode,
             &a_neighbour_is_not_disturbed,
             &a_peer_without_xpmem_is_served,
             &an_unusable_device_is_passed_over_in_silence,

@@ -21,6 +21,13 @@ pub fn node_name() -> Vec<u8> {
         .unwrap_or_else(|_| gethostname().unwrap_or_default().into_encoded_bytes())
 }
 
+/// These show even in a container that lacks the device.
+pub fn has_xpmem_module() -> bool {
+    ["/proc/xpmem", "/sys/module/xpmem"]
+        .iter()
+        .any(|path| std::fs::metadata(path).is_ok())
+}
+
 /// A number that other processes cannot guess.
 pub fn random() -> u64 {
     // The standard library seeds this hash from the kernel. A forked child has its parent's seed,

@@ -30,6 +30,8 @@ pub struct Process {
     pub id: ProcessId,
     pub settings: Settings,
     pub xpmem: std::result::Result<Xpmem, Unusable>,
+    /// Whether a peer may be using XPMEM, even if we are not.
+    pub node_has_xpmem: bool,
     pub directory: Directory,
     pub ledger: Ledger,
     pub porter: Porter,
@@ -103,6 +105,7 @@ impl Process {
             header: Header::create(header, facts),
             porter: Porter::new(Board::create(porter.into())),
             settings: settings.clone(),
+            node_has_xpmem: xpmem.is_ok() || host::has_xpmem_module(),
             xpmem,
             directory: Directory::default(),
             ledger: Ledger::default(),

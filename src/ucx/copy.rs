@@ -71,8 +71,9 @@ impl<const TWIN: bool> Ep<CopyDomain<TWIN>> {
     }
 }
 
+/// It goes by the node, and not by settings: UCP aborts if two ends pick lanes that do not match.
 fn needs_twin(process: &Process) -> bool {
-    process.xpmem.is_ok() && process.settings.cma
+    process.node_has_xpmem
 }
 
 impl<const TWIN: bool> Drop for CopyDomain<TWIN> {
