@@ -146,6 +146,7 @@ impl<D: Domain> Ep<D> {
         }
         if self.is_working().is_err() && !self.failure_reported.replace(true) {
             let iface = self.iface();
+            iface.process.porter.wait_for_chunk();
             // SAFETY: both are open.
             unsafe {
                 (iface.plugin.imports.uct_iface_handle_ep_err)(
@@ -361,6 +362,11 @@ extern "C" fn flush_thoroughly<D: Domain>(
     status(|| {
         if flags & UCT_FLUSH_FLAG_CANCEL != 0 {
             D::cancel(ep);
+            // Another transport may have been the one to report the peer's death.
+            let process = ep.iface().process;
+            if !process.is_inherited() {
+                process.porter.wait_for_chunk();
+            }
         } else if !D::is_busy(ep) || ep.is_working().is_ok() {
             ep.is_next()?;
         }

@@ -277,8 +277,8 @@ unsafe extern "C" fn am_bcopy(
         let fill = |buffer: Span| Ok(unsafe { pack(buffer.as_ptr().cast(), argument) });
         let sent = send(ep, draft, fill);
         check_peer_if_asked(ep, flags);
-        // SAFETY: as above.
         sent.or_else(|refusal| {
+            // SAFETY: as above.
             unsafe { discard_unpurgeable(ep, id, pack, argument) }.ok_or(refusal)
         })
     })

@@ -48,6 +48,14 @@ impl Porter {
         }
     }
 
+    /// Returns once no other thread is in a chunk that it began before this call.
+    ///
+    /// A dead writer's memory can still be mapped, so a chunk goes on after its death. UCP gives the
+    /// target back when it hears of that death, and its older protocols do not revoke the key first.
+    pub fn wait_for_chunk(&self) {
+        drop(lock(&self.access));
+    }
+
     /// [`Access::window_pays`] for all of a key's range, where no interface is at hand.
     pub fn window_pays(&self, process: &'static Process, key: &RemoteKey) -> bool {
         let mut access = lock(&self.access);
