@@ -146,12 +146,7 @@ fn an_unusable_device_is_passed_over_in_silence() {
 
 fn a_peer_without_xpmem_is_served() {
     let outcome = run_quietly(Library::Open.offer(ucp("tags 1:UCX_XPSHM_VARIANT=none")));
-    // It cannot tell whether it must outlive the other, so it gets that one's bytes as messages.
-    let (bytes, large) = (outcome.bytes(), outcome.figure("large"));
-    assert!(
-        bytes.cma >= large / 2 && bytes.total() >= large,
-        "{outcome}"
-    );
+    assert!(outcome.bytes().cma >= outcome.figure("large"), "{outcome}");
 }
 
 #[test]
