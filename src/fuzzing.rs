@@ -18,7 +18,7 @@ use crate::transport::cooperate::{Board, Helper, fuzzing as job};
 use crate::transport::header::{self, Header};
 use crate::transport::key::{Caution, RemoteKey};
 use crate::transport::process::Process;
-use crate::transport::queue::{Draft, Geometry, MAX_MESSAGE, Message, Receiver, Sender};
+use crate::transport::queue::{Draft, Geometry, MAX_MESSAGE, Message, Parts, Receiver, Sender};
 use crate::transport::registry::{Registration, describe};
 use crate::transport::wire::{Address, Key, Record, covers, rights};
 
@@ -187,7 +187,7 @@ pub fn address(bytes: &[u8]) -> bool {
     }
     let witness = Witness::by_socket(real.process.token);
     let _ = view(address).and_then(|mapping| Board::open(mapping.into()));
-    let connected = view(address).and_then(|mapping| Sender::new(mapping.into(), witness));
+    let connected = view(address).and_then(|mapping| Sender::new(mapping.into(), witness, None));
     assert!(connected.is_ok() || address != real);
     assert!(connected.is_err() || address.process == real.process);
     connected.is_ok()
@@ -335,8 +335,14 @@ pub fn mailbox(bytes: &[u8]) -> bool {
     );
     let words = view(block.address(0)).unwrap();
     let witness = Witness::by_socket(process().id.token);
-    let connect = || Sender::new(view(block.address(0)).unwrap().into(), witness);
-    let mut senders = [connect(), connect()].map(Result::unwrap);
+    let connect = |distant| {
+        Sender::new(
+            view(block.address(0)).unwrap().into(),
+            witness,
+            Some(distant),
+        )
+    };
+    let mut senders = [connect(false), connect(true)].map(Result::unwrap);
     // A receiver that is told of starvation looks for the processes that the claims name.
     let snapshot = || Vec::from_iter((0..NEAR).step_by(8).map(|at| words.word(at).load(Relaxed)));
     let before = snapshot();
@@ -371,9 +377,8 @@ pub fn mailbox(bytes: &[u8]) -> bool {
                 };
                 // Enough to earn a lane.
                 for _ in 0..=input.below(24) {
-                    let fill =
-                        |room: Span| copy(room, scratch.part(0, capacity)).map(|()| capacity);
-                    let _ = sender.send(&receiver.pace, draft, fill);
+                    let parts = Parts(std::iter::once(scratch.part(0, capacity)));
+                    let _ = sender.send(&receiver.pace, draft, parts);
                     if choice & 64 != 0 {
                         delivered += poll();
                     }
@@ -395,7 +400,7 @@ pub fn mailbox(bytes: &[u8]) -> bool {
             }
             14 => sender.return_lane(),
             _ => {
-                if let Ok(another) = connect() {
+                if let Ok(another) = connect(choice & 64 != 0) {
                     *sender = another;
                 }
             }

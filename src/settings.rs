@@ -42,6 +42,8 @@ pub struct Settings {
     pub slots: usize,
     /// How many full-size buffers the other senders share.
     pub cells: usize,
+    /// Whether peers are taken to be on another core complex. `None` measures it.
+    pub distant: Option<bool>,
 }
 
 /// One setting.
@@ -67,6 +69,7 @@ pub struct BadSetting {
 }
 
 const YES_OR_NO: &str = "y or n (also yes, no, on, off, true, false, 1, 0)";
+const YES_NO_OR_AUTO: &str = "auto, y or n (also try, yes, no, on, off, true, false, 1, 0)";
 
 macro_rules! settings {
     ($($name:literal = $default:literal, $($field:ident).+ from $parse:expr, $accepts:expr, $meaning:literal;)*) => {
@@ -102,7 +105,7 @@ settings! {
         "Copy with process_vm_readv and process_vm_writev where they are allowed.";
     "PTRACER" = "y", ptracer from flag, YES_OR_NO,
         "Under Yama scope 1, let this user's other processes in, as UCX's cma does.";
-    "SYSV" = "auto", sysv from flag_or_auto, "auto, y or n (also try, yes, no, on, off, true, false, 1, 0)",
+    "SYSV" = "auto", sysv from flag_or_auto, YES_NO_OR_AUTO,
         "Share memory through System V, for containers that share only an IPC namespace.";
     "COOPERATE" = "y", cooperate from flag, YES_OR_NO,
         "Let both ends of a large transfer share the copy.";
@@ -122,6 +125,8 @@ settings! {
         "How many messages such a ring holds.";
     "CELLS" = "32", cells from |text| count(text, 1, 1024), "a number from 1 to 1024",
         "How many full-size buffers the senders without a ring share.";
+    "DISTANT" = "auto", distant from flag_or_auto, YES_NO_OR_AUTO,
+        "Treat peers as on another core complex, and write long messages past the caches.";
 }
 
 impl Setting {
@@ -177,6 +182,7 @@ impl Default for Settings {
             lanes: 0,
             slots: 0,
             cells: 0,
+            distant: None,
         };
         for setting in ALL {
             (setting.store)(&mut settings, setting.default).expect("defaults are valid");

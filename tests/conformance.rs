@@ -6,9 +6,10 @@ mod support;
 use support::cases::{self, run_quietly, ucp, ucp_on, uct, uct_on};
 use support::{Job, Library, Route, Ucx, each, vm};
 
-/// Shapes of the queue: the default, the smallest, no per-sender rings, and too few of them.
-const QUEUES: [&str; 4] = [
-    "",
+/// Shapes of the queue: the default for near and for distant cores, the smallest, no per-sender rings, and too few of them.
+const QUEUES: [&str; 5] = [
+    "UCX_XPSHM_DISTANT=n",
+    "UCX_XPSHM_DISTANT=y",
     "UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=1",
     "UCX_XPSHM_LANES=0",
     "UCX_XPSHM_LANES=1 UCX_XPSHM_SLOTS=2 UCX_XPSHM_CELLS=2",
@@ -35,6 +36,32 @@ fn messages_arrive_whole_and_in_order() {
         "messages ranks=6 count=300",
         "messages ranks=3 count=20 reconnect=40",
     ]);
+}
+
+#[test]
+fn long_messages_go_past_the_caches_only_to_distant_cores() {
+    let programs = [uct("messages"), ucp("tags"), ucp_on(Ucx::OLDEST, "tags")];
+    each(
+        programs.iter().flat_map(|job| [(job, "y"), (job, "n")]),
+        |&(job, distant)| {
+            let job = Route::Queue
+                .force(job.clone())
+                .env("UCX_XPSHM_DISTANT", distant);
+            let outcome = run_quietly(job);
+            let uncached: u64 = outcome
+                .reports
+                .iter()
+                .map(|report| report.uncached_bytes)
+                .sum();
+            let queue = outcome.bytes().queue;
+            let expected = if distant == "y" {
+                queue / 10..=queue
+            } else {
+                0..=0
+            };
+            assert!(queue > 0 && expected.contains(&uncached), "{outcome}");
+        },
+    );
 }
 
 #[test]

@@ -40,28 +40,67 @@ pub fn copy(target: Span, source: Span) -> Result<()> {
     copy_part(target, source, source.len())
 }
 
-/// Where a copy leaves its bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    Cache,
-    Memory,
-}
-
-/// Whether [`Reach::Memory`] can be the sooner on this processor.
+/// Whether [`stream`] can be the sooner way to another core on this processor.
 #[inline]
 pub fn has_distant_caches() -> bool {
     ENGINE.has_distant_caches
 }
 
-/// As [`copy`], to where the reader gets the bytes soonest.
+/// Joins `parts` in memory, past the caches, from `skew` bytes into the first of `lines`. Returns their
+/// length. The rest of the lines that they touch is lost.
+///
+/// One ordinary store to such a line would wait for the core that last read it. So each line is written
+/// whole, and one with the end of a part is put together first.
 #[inline(always)]
-pub fn copy_for(reach: Reach, target: Span, source: Span) -> Result<()> {
-    let total = if reach == Reach::Memory {
-        usize::MAX
-    } else {
-        source.len()
-    };
-    copy_part(target, source, total)
+pub fn stream<'a>(
+    lines: Span,
+    skew: usize,
+    parts: impl Iterator<Item = Span<'a>>,
+) -> Result<usize> {
+    let streamed = stream_by(ENGINE.routines.lines, lines, skew, parts);
+    guard::fence_lines();
+    streamed
+}
+
+#[inline(always)]
+fn stream_by<'a>(
+    routine: CopyRoutine,
+    lines: Span,
+    skew: usize,
+    parts: impl Iterator<Item = Span<'a>>,
+) -> Result<usize> {
+    assert!(lines.address().is_multiple_of(CACHE_LINE as u64) && skew < CACHE_LINE);
+    let mut seam = [0; CACHE_LINE];
+    let seam = Span::of_mut(&mut seam);
+    let write = |start: usize, source: Span| run(routine, lines.part(start, source.len()), source);
+    let mut end = skew;
+    for part in parts {
+        let mut done = 0;
+        while done < part.len() {
+            let (left, within) = (part.len() - done, end % CACHE_LINE);
+            let len = if within == 0 && left >= CACHE_LINE {
+                let whole = left - left % CACHE_LINE;
+                write(end, part.part(done, whole))?;
+                whole
+            } else {
+                let len = left.min(CACHE_LINE - within);
+                run(
+                    guard::xpshm_copy_short,
+                    seam.part(within, len),
+                    part.part(done, len),
+                )?;
+                if within + len == CACHE_LINE {
+                    write(end - within, seam)?;
+                }
+                len
+            };
+            (done, end) = (done + len, end + len);
+        }
+    }
+    if !end.is_multiple_of(CACHE_LINE) {
+        write(end - end % CACHE_LINE, seam)?;
+    }
+    Ok(end - skew)
 }
 
 /// Copies one part of a transfer of `total` bytes.
@@ -88,6 +127,20 @@ pub fn take_over(lines: Span) {
     for offset in (0..lines.len()).step_by(CACHE_LINE) {
         // SAFETY: the span may be written, and is mapped.
         unsafe { lines.as_ptr().add(offset).write_volatile(0) };
+    }
+}
+
+/// Reads mapped memory into the caches. Four streams at once bring it a quarter sooner than the one of a
+/// plain copy. Prefetches would be dropped.
+#[inline(always)]
+pub fn pull(lines: Span) {
+    const STREAMS: usize = 4;
+    let each = lines.len() / (STREAMS * CACHE_LINE) * CACHE_LINE;
+    for offset in (0..each).step_by(CACHE_LINE) {
+        for stream in 0..STREAMS {
+            // SAFETY: within the span, which is mapped.
+            unsafe { lines.as_ptr().add(stream * each + offset).read_volatile() };
+        }
     }
 }
 
@@ -136,6 +189,45 @@ mod tests {
     }
 
     #[test]
+    fn streamed_parts_are_joined_within_their_lines() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut source: Vec<u8> = (0..1200).map(|_| random.u8(1..)).collect();
+        for set in guard::routines() {
+            for _ in 0..2000 {
+                let skew = random.usize(..CACHE_LINE);
+                let ranges = Vec::from_iter((0..random.usize(..5)).map(|_| {
+                    (
+                        random.usize(..800),
+                        random.usize(..400) >> random.usize(..6),
+                    )
+                }));
+                let expected = Vec::from_iter(
+                    ranges
+                        .iter()
+                        .flat_map(|&(at, len)| source[at..at + len].to_vec()),
+                );
+                let mut target = vec![0xee; 2000];
+                let start = target.as_ptr().align_offset(CACHE_LINE) + CACHE_LINE;
+                let len = (skew + expected.len()).next_multiple_of(CACHE_LINE);
+                let (lines, source) = (
+                    Span::of_mut(&mut target).part(start, len),
+                    Span::of_mut(&mut source),
+                );
+                let parts = ranges.iter().map(|&(at, len)| source.part(at, len));
+                assert_eq!(stream_by(set.lines, lines, skew, parts), Ok(expected.len()));
+                guard::fence_lines();
+                assert_eq!(
+                    target[start + skew..][..expected.len()],
+                    expected,
+                    "{skew}, {ranges:?}"
+                );
+                target.drain(start..start + len);
+                assert!(target.iter().all(|&byte| byte == 0xee));
+            }
+        }
+    }
+
+    #[test]
     fn every_routine_survives_sigbus_and_sigsegv() {
         guard::install();
         let len = 2 * page_size();
@@ -156,6 +248,16 @@ mod tests {
                     run(routine, bad, Span::of_mut(&mut good)),
                     Err(Error::Fault)
                 );
+            }
+        }
+        let lines = shrunk.span().part(0, len / 2);
+        for (set, skew) in guard::routines().flat_map(|set| [(set, 0), (set, 8)]) {
+            for bad in [
+                shrunk.span().part(len / 2 - 100, 1000),
+                unmapped.part(0, 1000),
+            ] {
+                let streamed = stream_by(set.lines, lines, skew, std::iter::once(bad));
+                assert_eq!(streamed, Err(Error::Fault));
             }
         }
     }

@@ -95,10 +95,13 @@ impl Mapping {
     /// As [`Self::word`], with the `len` bytes that follow it.
     #[inline]
     pub fn record(&self, offset: usize, len: usize) -> (&AtomicU64, Span<'_>) {
-        let whole = self.span().part(offset & !7, 8 + len);
-        // SAFETY: in bounds and aligned, and every process treats it as an atomic.
-        let word = unsafe { AtomicU64::from_ptr(whole.as_ptr().cast()) };
-        (word, whole.part(8, len))
+        Records(self.span()).at(offset, len)
+    }
+
+    /// A part of the mapping, from a byte offset that is rounded down to a multiple of 8.
+    #[inline]
+    pub fn records(&self, offset: usize, len: usize) -> Records<'_> {
+        Records(self.span().part(offset & !7, len))
     }
 
     /// The 32-bit word at a byte offset, which is rounded down to a multiple of 4.
@@ -106,6 +109,21 @@ impl Mapping {
     pub fn half_word(&self, offset: usize) -> &AtomicU32 {
         // SAFETY: in bounds and aligned, and every process treats it as an atomic.
         unsafe { AtomicU32::from_ptr(self.span().part(offset & !3, 4).as_ptr().cast()) }
+    }
+}
+
+/// A part of a mapping that starts on a word.
+#[derive(Clone, Copy)]
+pub struct Records<'a>(Span<'a>);
+
+impl<'a> Records<'a> {
+    /// As [`Mapping::record`].
+    #[inline]
+    pub fn at(self, offset: usize, len: usize) -> (&'a AtomicU64, Span<'a>) {
+        let whole = self.0.part(offset & !7, 8 + len);
+        // SAFETY: in bounds and aligned, and every process treats it as an atomic.
+        let word = unsafe { AtomicU64::from_ptr(whole.as_ptr().cast()) };
+        (word, whole.part(8, len))
     }
 }
 

@@ -3,9 +3,10 @@
 //! Under `--cfg loom` they are loom's, so the models check the code that ships.
 
 #[cfg(loom)]
-pub use model::{Area, AtomicU64, fence};
+pub use model::{Area, AtomicU64, Records, fence};
 #[cfg(not(loom))]
 pub use {
+    crate::os::mapping::Records,
     shared::Area,
     std::sync::atomic::{AtomicU64, fence},
 };
@@ -58,6 +59,18 @@ mod model {
         }
     }
 
+    #[derive(Clone, Copy)]
+    pub struct Records<'a> {
+        area: &'a Area,
+        start: usize,
+    }
+
+    impl<'a> Records<'a> {
+        pub fn at(self, offset: usize, len: usize) -> (&'a AtomicU64, Span<'a>) {
+            self.area.record(self.start + offset, len)
+        }
+    }
+
     impl Area {
         pub fn word(&self, offset: usize) -> &AtomicU64 {
             &self.0.1[offset / 8]
@@ -65,6 +78,10 @@ mod model {
 
         pub fn record(&self, offset: usize, len: usize) -> (&AtomicU64, Span<'_>) {
             (self.word(offset), self.span().part(offset + 8, len))
+        }
+
+        pub fn records(&self, start: usize, _len: usize) -> Records<'_> {
+            Records { area: self, start }
         }
 
         pub fn span(&self) -> Span<'_> {

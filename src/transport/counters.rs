@@ -13,12 +13,14 @@ pub enum Counter {
     Queue,
     /// The part of the first three that was copied for a peer's transfer.
     Helped,
+    /// The part of `Queue` that was written past the caches.
+    Uncached,
 }
 
 /// One interface's counts. One thread at a time adds to them, and any may read.
 #[derive(Default)]
 #[repr(align(64))]
-pub struct Counters([AtomicU64; 5]);
+pub struct Counters([AtomicU64; 6]);
 
 impl Counters {
     #[inline]

@@ -27,6 +27,7 @@ fn write_to(process: &Process, folder: &Path) -> std::io::Result<()> {
         "ucx": process.ucx_release.get().map_or("none", String::as_str),
         "variant": process.xpmem.as_ref().map_or("none", |xpmem| xpmem.variant().name()),
         "helped_bytes": total(Counter::Helped),
+        "uncached_bytes": total(Counter::Uncached),
         "bytes": {
             "xpmem": total(Counter::Xpmem),
             "memfd": total(Counter::Memfd),

@@ -11,9 +11,9 @@ use super::queue::QueueDomain;
 use super::sys::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
 use super::sys::{AmHandler, Completion, Function, IfaceOps, Iov, PackCallback, Status};
 use super::wireup;
-use crate::os::copy::{Reach, copy_for};
+use crate::os::copy::copy;
 use crate::os::span::Span;
-use crate::transport::queue::{Draft, MAX_INLINE, MAX_MESSAGE, Message};
+use crate::transport::queue::{Contents, Draft, MAX_INLINE, MAX_MESSAGE, Message, Parts};
 
 /// In a label, beside the handler's id: the handler may want to keep the message.
 const BUFFERED: u8 = 1 << 7;
@@ -49,25 +49,28 @@ fn refuse(ep: &Ep<QueueDomain>, id: u8, len: usize) -> Status {
     Status::INVALID_PARAM
 }
 
-/// Sends what `fill` writes. See [`Sender::send`](crate::transport::queue::Sender::send).
+/// See [`Sender::send`](crate::transport::queue::Sender::send).
 #[inline(always)]
-fn send(
+fn send(ep: &Ep<QueueDomain>, draft: Draft, contents: impl Contents) -> Result<usize, Status> {
+    if ep.iface().traces() {
+        send_traced(ep, draft, contents)
+    } else {
+        ep.send(draft, contents)
+    }
+}
+
+#[cold]
+fn send_traced(
     ep: &Ep<QueueDomain>,
     draft: Draft,
-    fill: impl FnOnce(Span) -> crate::Result<usize>,
+    contents: impl Contents,
 ) -> Result<usize, Status> {
-    ep.send(
-        draft,
-        #[inline(always)]
-        move |buffer| {
-            let len = fill(buffer)?;
-            if ep.iface().traces() {
-                ep.iface()
-                    .trace_message(true, draft.label & !BUFFERED, buffer.part(0, len));
-            }
-            Ok(len)
-        },
-    )
+    ep.send(draft, |buffer: Span| {
+        let len = contents.write(buffer)?;
+        ep.iface()
+            .trace_message(true, draft.label & !BUFFERED, buffer.part(0, len));
+        Ok(len)
+    })
 }
 
 /// The buffers of an iov. As in UCX's own shared memory, the items of an entry are contiguous.
@@ -122,11 +125,7 @@ unsafe extern "C" fn am_short_anyhow(
     let payload = unsafe { Span::new(payload, len as usize) };
     status(|| {
         check(ep, id, 8 + payload.len())?;
-        let reach = ep.reach_for(8 + payload.len());
-        send(ep, short_draft(id, payload), |buffer| {
-            fill_short(reach, buffer, header, payload)
-        })
-        .map(drop)
+        send(ep, short_draft(id, payload), Short { header, payload }).map(drop)
     })
 }
 
@@ -152,12 +151,10 @@ unsafe fn send_short<const MOST: usize>(
         return status(
             #[inline(always)]
             move || {
-                let reach = ep.reach_for(8 + payload.len());
                 ep.send_over(
                     connection,
                     short_draft(id, payload),
-                    #[inline(always)]
-                    move |buffer| fill_short(reach, buffer, header, payload),
+                    Short { header, payload },
                 )
                 .map(drop)
             },
@@ -176,17 +173,28 @@ fn short_draft(id: u8, payload: Span) -> Draft {
     }
 }
 
-#[inline(always)]
-fn fill_short(reach: Reach, buffer: Span, header: u64, payload: Span) -> crate::Result<usize> {
-    // SAFETY: the buffer is ours, and starts with these 8 bytes.
-    unsafe {
-        buffer
-            .part(0, 8)
-            .as_ptr()
-            .cast::<u64>()
-            .write_unaligned(header)
-    };
-    copy_for(reach, buffer.part(8, payload.len()), payload).map(|()| 8 + payload.len())
+struct Short<'a> {
+    header: u64,
+    payload: Span<'a>,
+}
+
+impl Contents for Short<'_> {
+    const CAN_STREAM: bool = true;
+
+    #[inline(always)]
+    fn write(self, buffer: Span) -> crate::Result<usize> {
+        let Self { header, payload } = self;
+        let start = buffer.part(0, 8).as_ptr().cast::<u64>();
+        // SAFETY: the buffer is ours, and starts with these 8 bytes.
+        unsafe { start.write_unaligned(header) };
+        copy(buffer.part(8, payload.len()), payload).map(|()| 8 + payload.len())
+    }
+
+    #[inline(always)]
+    fn stream(self, lines: Span, skew: usize) -> crate::Result<usize> {
+        let mut header = self.header.to_ne_bytes();
+        Parts([Span::of_mut(&mut header), self.payload].into_iter()).stream(lines, skew)
+    }
 }
 
 unsafe extern "C" fn am_short_iov(
@@ -234,7 +242,7 @@ fn send_parts<'a>(
     ep: &Ep<QueueDomain>,
     id: u8,
     mark: u8,
-    mut parts: impl Iterator<Item = Span<'a>> + Clone,
+    parts: impl Iterator<Item = Span<'a>> + Clone,
 ) -> Result<(), Status> {
     let mut draft = Draft {
         label: id | mark,
@@ -250,13 +258,7 @@ fn send_parts<'a>(
         draft.capacity = draft.capacity.saturating_add(part.len());
     }
     check(ep, id, draft.capacity)?;
-    let reach = ep.reach_for(draft.capacity);
-    send(ep, draft, |buffer| {
-        parts.try_fold(0, |at, part| {
-            copy_for(reach, buffer.part(at, part.len()), part).map(|()| at + part.len())
-        })
-    })
-    .map(drop)
+    send(ep, draft, Parts(parts)).map(drop)
 }
 
 unsafe extern "C" fn am_bcopy(

@@ -15,14 +15,14 @@ use super::sys::{AtomicCaps, IfaceAttr, IfaceOps, IfaceParams, Status};
 use super::wireup::may_connect_later;
 use super::{messages, one_sided};
 use crate::error::{Error, Result};
-use crate::os::copy::Reach;
-use crate::os::span::Span;
 use crate::transport::access::Access;
 use crate::transport::counters::Counter;
 use crate::transport::key::{Mappable, RemoteKey};
 use crate::transport::peer::Peer;
 use crate::transport::process::{Block, Process};
-use crate::transport::queue::{Draft, Full, Geometry, MAX_MESSAGE, Preparation, Receiver, Sender};
+use crate::transport::queue::{
+    Contents, Draft, Full, Geometry, MAX_MESSAGE, Preparation, Receiver, Sender,
+};
 use crate::transport::wire::Address;
 
 /// Any number works, but UCP puts an array of this length on its stack, and asserts that it is short.
@@ -65,7 +65,7 @@ impl Connection {
         let peer = process.directory.find(process, address.process)?;
         let mailbox = peer.map(address.offset, address.len as usize)?;
         Ok(Self {
-            sender: Sender::new(mailbox.into(), peer.our_witness)?,
+            sender: Sender::new(mailbox.into(), peer.our_witness, process.settings.distant)?,
             peer,
         })
     }
@@ -77,23 +77,11 @@ impl Ep<QueueDomain> {
     pub fn send(
         &self,
         draft: Draft,
-        fill: impl FnOnce(Span) -> Result<usize>,
+        contents: impl Contents,
     ) -> std::result::Result<usize, Status> {
         self.takes_message()?;
         let connection = self.connection().ok_or(Status::NO_RESOURCE)?;
-        self.send_over(connection, draft, fill)
-    }
-
-    /// How to copy the next message, of `len` bytes.
-    #[inline(always)]
-    pub fn reach_for(&self, len: usize) -> Reach {
-        let pace = &self.iface().state.receiver.pace;
-        self.link
-            .connection
-            .get()
-            .map_or(Reach::Cache, |connection| {
-                connection.sender.reach_for(pace, len)
-            })
+        self.send_over(connection, draft, contents)
     }
 
     /// The connection, if nothing stands between a message and a slot of its lane.
@@ -109,10 +97,13 @@ impl Ep<QueueDomain> {
         &self,
         connection: &Connection,
         draft: Draft,
-        fill: impl FnOnce(Span) -> Result<usize>,
+        contents: impl Contents,
     ) -> std::result::Result<usize, Status> {
         let state = &self.iface().state;
-        let sent = match connection.sender.send(&state.receiver.pace, draft, fill) {
+        let sent = match connection
+            .sender
+            .send(&state.receiver.pace, draft, contents)
+        {
             Ok(sent) => sent?,
             Err(Full) => {
                 self.note_refusal(connection);
@@ -120,6 +111,9 @@ impl Ep<QueueDomain> {
             }
         };
         state.access.counters.add(Counter::Queue, sent.len);
+        if sent.past_caches {
+            state.access.counters.add(Counter::Uncached, sent.len);
+        }
         if sent.must_wake {
             connection.peer.wake(self.address.offset);
         }

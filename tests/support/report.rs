@@ -12,6 +12,7 @@ pub struct Report {
     pub ucx: String,
     pub variant: String,
     pub helped_bytes: u64,
+    pub uncached_bytes: u64,
     pub bytes: Bytes,
 }
 

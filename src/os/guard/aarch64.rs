@@ -17,6 +17,7 @@ pub fn routines() -> impl Iterator<Item = Routines> {
         vector: xpshm_copy_neon,
         long: xpshm_copy_neon,
         streaming: xpshm_stream_neon,
+        lines: xpshm_stream_neon,
     })
 }
 
@@ -25,9 +26,19 @@ pub fn has_distant_caches() -> bool {
     false
 }
 
+/// Nothing is timed where [`has_distant_caches`] is false.
+#[inline(always)]
+pub fn ticks_of<T>(work: impl FnOnce() -> T) -> (u64, T) {
+    (0, work())
+}
+
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut u64 {
     &mut context.uc_mcontext.pc
 }
+
+/// A release store orders the stores of [`Routines::lines`] as it does any other.
+#[inline(always)]
+pub fn fence_lines() {}
 
 #[inline(always)]
 pub fn prefetch_to_read(address: *const u8) {

@@ -16,13 +16,15 @@ mod handler;
 )))]
 compile_error!("xpshm supports Linux on x86-64 and aarch64");
 
-pub use arch::{has_distant_caches, prefetch_to_read, prefetch_to_write, routines};
+pub use arch::{
+    fence_lines, has_distant_caches, prefetch_to_read, prefetch_to_write, routines, ticks_of,
+};
 pub use handler::install;
 
 /// Takes a target, a source and a length. Returns 0, or 1 after a fault.
 pub type CopyRoutine = unsafe extern "C" fn(*mut u8, *const u8, usize) -> usize;
 
-/// The shortest length that the routines of a [`Routines`] take.
+/// The shortest length that the first three of [`Routines`] take.
 pub const VECTOR_MIN: usize = 256;
 
 /// Copies for one kind of CPU.
@@ -33,6 +35,8 @@ pub struct Routines {
     pub long: CopyRoutine,
     /// Stores past the caches. A release store afterwards orders them as it does any other.
     pub streaming: CopyRoutine,
+    /// The same for one or more whole cache lines of the target, which [`fence_lines`] must follow.
+    pub lines: CopyRoutine,
 }
 
 unsafe extern "C" {

@@ -1,6 +1,6 @@
 //! The guarded routines for x86-64.
 
-use std::arch::x86_64::__cpuid;
+use std::arch::x86_64::{__cpuid, _mm_lfence, _rdtsc};
 use std::arch::{asm, global_asm};
 
 use super::{CopyRoutine, Routines};
@@ -11,10 +11,13 @@ unsafe extern "C" {
     fn xpshm_copy_string(target: *mut u8, source: *const u8, len: usize) -> usize;
     fn xpshm_copy_sse2(target: *mut u8, source: *const u8, len: usize) -> usize;
     fn xpshm_stream_sse2(target: *mut u8, source: *const u8, len: usize) -> usize;
+    fn xpshm_lines_sse2(target: *mut u8, source: *const u8, len: usize) -> usize;
     fn xpshm_copy_avx(target: *mut u8, source: *const u8, len: usize) -> usize;
     fn xpshm_stream_avx(target: *mut u8, source: *const u8, len: usize) -> usize;
+    fn xpshm_lines_avx(target: *mut u8, source: *const u8, len: usize) -> usize;
     fn xpshm_copy_avx512(target: *mut u8, source: *const u8, len: usize) -> usize;
     fn xpshm_stream_avx512(target: *mut u8, source: *const u8, len: usize) -> usize;
+    fn xpshm_lines_avx512(target: *mut u8, source: *const u8, len: usize) -> usize;
 }
 
 const ZEN_5: u32 = 0x1a;
@@ -23,21 +26,23 @@ const ZEN_5: u32 = 0x1a;
 pub fn routines() -> impl Iterator<Item = Routines> {
     // CPUs from before VBMI2 lower their clock for 512-bit stores.
     let avx512 = is_x86_feature_detected!("avx512vbmi2");
-    let sets: [(bool, CopyRoutine, CopyRoutine); 3] = [
-        (avx512, xpshm_copy_avx512, xpshm_stream_avx512),
+    let sets: [(bool, [CopyRoutine; 3]); 3] = [
+        (
+            avx512,
+            [xpshm_copy_avx512, xpshm_stream_avx512, xpshm_lines_avx512],
+        ),
         (
             is_x86_feature_detected!("avx"),
-            xpshm_copy_avx,
-            xpshm_stream_avx,
+            [xpshm_copy_avx, xpshm_stream_avx, xpshm_lines_avx],
         ),
-        (true, xpshm_copy_sse2, xpshm_stream_sse2),
+        (true, [xpshm_copy_sse2, xpshm_stream_sse2, xpshm_lines_sse2]),
     ];
     // Before Zen 5 they lose to vectors, and are many times slower between some addresses.
     let fast_strings =
         is_x86_feature_detected!("ermsb") && amd_family().is_none_or(|family| family >= ZEN_5);
     sets.into_iter()
         .filter(|set| set.0)
-        .map(move |(_, vector, streaming)| Routines {
+        .map(move |(_, [vector, streaming, lines])| Routines {
             vector,
             long: if fast_strings {
                 xpshm_copy_string
@@ -45,6 +50,7 @@ pub fn routines() -> impl Iterator<Item = Routines> {
                 vector
             },
             streaming,
+            lines,
         })
 }
 
@@ -62,8 +68,31 @@ pub fn has_distant_caches() -> bool {
     amd_family().is_some()
 }
 
+/// How many ticks of the processor's clock `work` takes, beyond those of the clock itself.
+#[inline(always)]
+pub fn ticks_of<T>(work: impl FnOnce() -> T) -> (u64, T) {
+    // SAFETY: every x86-64 processor has these instructions, and they touch no memory.
+    let now = || unsafe {
+        _mm_lfence();
+        let ticks = _rdtsc();
+        _mm_lfence();
+        ticks
+    };
+    let (first, second) = (now(), now());
+    let outcome = work();
+    let taken = now().saturating_sub(second);
+    (taken.saturating_sub(second.saturating_sub(first)), outcome)
+}
+
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut i64 {
     &mut context.uc_mcontext.gregs[libc::REG_RIP as usize]
+}
+
+/// Puts the stores of [`Routines::lines`] before any later store.
+#[inline(always)]
+pub fn fence_lines() {
+    // SAFETY: it only orders stores.
+    unsafe { asm!("sfence", options(nostack, preserves_flags)) };
 }
 
 #[inline(always)]

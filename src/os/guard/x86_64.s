@@ -46,6 +46,20 @@ xpshm_entry \name
     ret
 .endm
 
+# (target on a cache line, source, length of one or more whole lines)
+.macro xpshm_line_stream name, width, move, store, a, finish
+xpshm_entry \name
+    xor ecx, ecx
+2:  \move \a, [rsi + rcx]
+    \store [rdi + rcx], \a
+    add rcx, \width
+    cmp rcx, rdx
+    jb 2b
+    \finish
+    xor eax, eax
+    ret
+.endm
+
 .macro xpshm_finish_avx_stream
     sfence
     vzeroupper
@@ -126,6 +140,9 @@ xpshm_vector_copy xpshm_copy_avx, 32, vmovups, vmovaps, ymm0, ymm1, ymm2, ymm3, 
 xpshm_vector_copy xpshm_stream_avx, 32, vmovups, vmovntps, ymm0, ymm1, ymm2, ymm3, xpshm_finish_avx_stream
 xpshm_vector_copy xpshm_copy_avx512, 64, vmovups, vmovaps, zmm16, zmm17, zmm18, zmm19, nop
 xpshm_vector_copy xpshm_stream_avx512, 64, vmovups, vmovntps, zmm16, zmm17, zmm18, zmm19, sfence
+xpshm_line_stream xpshm_lines_sse2, 16, movups, movntps, xmm0, nop
+xpshm_line_stream xpshm_lines_avx, 32, vmovups, vmovntps, ymm0, vzeroupper
+xpshm_line_stream xpshm_lines_avx512, 64, vmovups, vmovntps, zmm16, nop
 
 xpshm_atomics 32, esi, edx, eax
 xpshm_atomics 64, rsi, rdx, rax

@@ -1,24 +1,42 @@
 //! Whether the receiver is so far away that it reads memory sooner than it reads our cache.
 //!
-//! Between the core complexes of an AMD processor, a long burst moves twice as fast through memory.
+//! Between the core complexes of an AMD processor, a long message moves twice as fast through memory.
 //! Within one it moves half as fast. Processes and virtual CPUs move, so this is measured as it goes.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
 
-/// A load of a line that the receiver has written takes longer than this only if it is far.
-const FAR: Duration = Duration::from_nanos(70);
-const QUESTIONS_PER_SAMPLE: u8 = 16;
+use crate::os::{copy, guard};
+
+/// A load of a line that the receiver has written takes more ticks than this only if it is far. They
+/// are 70 ns at 2.6 GHz. The system's clock would cost a system call on some machines.
+const FAR: u64 = 180;
 /// Anything can make a load slow, so one fast load outweighs several.
 const SLOW_SAMPLES: u8 = 4;
+const MOST_SLOW_SAMPLES: u8 = 2 * SLOW_SAMPLES;
+/// How many questions go by between samples.
+const WHEN_SURE: u8 = 48;
+const WHEN_IN_DOUBT: u8 = 4;
 
-#[derive(Default)]
 pub struct Distance {
+    is_measured: bool,
     until_sample: Cell<u8>,
     slow_samples: Cell<u8>,
 }
 
 impl Distance {
+    /// It is measured unless `is_far` is given, or this processor has no such cores.
+    pub fn new(is_far: Option<bool>) -> Self {
+        Self {
+            is_measured: is_far.is_none() && copy::has_distant_caches(),
+            until_sample: Cell::new(0),
+            slow_samples: Cell::new(if is_far == Some(true) {
+                SLOW_SAMPLES
+            } else {
+                0
+            }),
+        }
+    }
+
     #[inline(always)]
     pub fn is_far(&self) -> bool {
         self.slow_samples.get() >= SLOW_SAMPLES
@@ -28,6 +46,7 @@ impl Distance {
     #[inline(always)]
     pub fn sample(&self, load: impl Fn() -> bool) {
         match self.until_sample.get() {
+            _ if !self.is_measured => {}
             0 => self.time(load),
             left => self.until_sample.set(left - 1),
         }
@@ -35,24 +54,19 @@ impl Distance {
 
     #[cold]
     fn time(&self, load: impl Fn() -> bool) {
-        let start = Instant::now();
-        let before = Instant::now();
-        let was_written = load();
-        let taken = before.elapsed().saturating_sub(before - start);
+        let (taken, was_written) = guard::ticks_of(load);
         if was_written {
             self.note(taken);
         }
-        self.until_sample.set(if was_written {
-            QUESTIONS_PER_SAMPLE
-        } else {
-            QUESTIONS_PER_SAMPLE / 4
-        });
+        let is_sure = was_written && matches!(self.slow_samples.get(), 0 | MOST_SLOW_SAMPLES);
+        self.until_sample
+            .set(if is_sure { WHEN_SURE } else { WHEN_IN_DOUBT });
     }
 
-    fn note(&self, load: Duration) {
+    fn note(&self, load: u64) {
         let slow = self.slow_samples.get();
         self.slow_samples.set(if load > FAR {
-            (slow + 1).min(2 * SLOW_SAMPLES)
+            (slow + 1).min(MOST_SLOW_SAMPLES)
         } else {
             slow / 2
         });
@@ -65,8 +79,8 @@ mod tests {
 
     #[test]
     fn a_few_odd_loads_change_nothing() {
-        let (distance, slow, fast) = (Distance::default(), 2 * FAR, FAR / 2);
-        let is_far_after = |loads: &[Duration]| {
+        let (distance, slow, fast) = (Distance::new(None), 2 * FAR, FAR / 2);
+        let is_far_after = |loads: &[u64]| {
             loads.iter().for_each(|&load| distance.note(load));
             distance.is_far()
         };

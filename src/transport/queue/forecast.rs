@@ -4,12 +4,16 @@ use std::cell::Cell;
 
 use super::ring::{Ring, end_of, room_for};
 
+/// After a burst that left no time to prepare the next, so many more are taken to be as hurried.
+const HURRIED_BURSTS: u8 = 255;
+
 #[derive(Default)]
 pub struct Forecast {
     /// The room that the last burst took, and its longest message.
     burst: Cell<usize>,
     extent: Cell<usize>,
     stage: Cell<Stage>,
+    hurried_bursts: Cell<u8>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,14 +44,20 @@ impl Forecast {
     /// Returns whether the forecast has just become due.
     #[inline(always)]
     pub fn note(&self, starts_burst: bool, extent: usize) -> bool {
+        let was_due = matches!(self.stage.replace(Stage::Due), Stage::Due);
         if starts_burst {
+            self.hurried_bursts.set(if was_due {
+                HURRIED_BURSTS
+            } else {
+                self.hurried_bursts.get().saturating_sub(1)
+            });
             self.burst.set(0);
             self.extent.set(0);
         }
         self.burst
             .set(self.burst.get().saturating_add(room_for(extent)));
         self.extent.set(self.extent.get().max(extent));
-        !matches!(self.stage.replace(Stage::Due), Stage::Due) || starts_burst
+        !was_due || starts_burst
     }
 
     #[inline(always)]
@@ -55,16 +65,14 @@ impl Forecast {
         self.stage.set(Stage::Nothing);
     }
 
-    #[inline(always)]
-    pub fn burst(&self) -> usize {
-        self.burst.get()
-    }
-
     /// The place of the next message, within the first `most` bytes of the burst.
     pub fn next(&self, ring: &Ring, most: usize, read_tail: impl FnOnce() -> u64) -> Next {
         if let Stage::Due = self.stage.get() {
-            ring.rewind_for(self.burst());
-            let (position, left) = (ring.head(), self.burst().min(most));
+            // The lines of a ring's first part are in the receiver's own cache, and slower to get.
+            if self.hurried_bursts.get() == 0 {
+                ring.rewind_for(self.burst.get());
+            }
+            let (position, left) = (ring.head(), self.burst.get().min(most));
             self.stage.set(Stage::At { position, left });
         }
         let Stage::At {

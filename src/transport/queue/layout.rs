@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::error::{Error, Result};
 use crate::os::span::Span;
-use crate::transport::area::{APART, Area, AtomicU64, CACHE_LINE};
+use crate::transport::area::{APART, Area, AtomicU64, CACHE_LINE, Records};
 use crate::transport::wire::VERSION;
 
 /// The longest message: 16 KiB, and room for UCX's headers.
@@ -12,6 +12,8 @@ pub const MAX_MESSAGE: usize = if cfg!(loom) { 128 } else { (16 << 10) + 64 };
 /// The longest message that lies in its slot, after the header.
 pub const MAX_INLINE: usize = SLOT - 8;
 const SLOT: usize = if cfg!(loom) { CACHE_LINE } else { APART };
+/// A shorter payload is read before knowing where it is would help.
+pub const SHORTEST_HINTED: usize = 8 << 10;
 pub const MAX_SMALL_CELL: usize = SMALL_CELL - 8;
 /// The first lanes have a ring for payloads too. The others borrow cells, which bounds the memory.
 pub const WIDE_LANES: usize = 3;
@@ -207,6 +209,23 @@ impl Mailbox {
         self.area.record(self.slot_offset(lane, count), MAX_INLINE)
     }
 
+    /// For a payload in the ring of at least [`SHORTEST_HINTED`] bytes: 1 if it went past the caches.
+    /// Only speed depends on it.
+    #[inline(always)]
+    pub fn uncached_hint(&self, lane: usize, count: u64) -> &AtomicU64 {
+        self.area.word(self.slot_offset(lane, count) + 8)
+    }
+
+    /// All of a lane's slots, for a loop that would otherwise find them anew for each message.
+    #[inline(always)]
+    pub fn slots(&self, lane: usize) -> Slots<'_> {
+        let len = self.lane_len as usize;
+        Slots {
+            records: self.area.records(self.slot_offset(lane, 0), len),
+            last: narrow(len.wrapping_sub(SLOT)),
+        }
+    }
+
     #[inline(always)]
     pub fn watch(&self, lane: usize, count: u64) -> Watch {
         Watch {
@@ -271,6 +290,22 @@ impl Mailbox {
                 .area
                 .record(self.at.large_cells + large * LARGE_CELL, MAX_MESSAGE),
         }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Slots<'a> {
+    records: Records<'a>,
+    /// The last slot's offset.
+    last: usize,
+}
+
+impl<'a> Slots<'a> {
+    /// As [`Mailbox::slot`].
+    #[inline(always)]
+    pub fn get(self, count: u64) -> (&'a AtomicU64, Span<'a>) {
+        let offset = (count as usize).wrapping_mul(SLOT) & self.last;
+        self.records.at(offset, MAX_INLINE)
     }
 }
 
@@ -339,6 +374,14 @@ impl Header {
     #[inline(always)]
     fn number(count: u64) -> u32 {
         (count & 0xffff | Self::WRITTEN) as u32
+    }
+
+    /// Whether it is that message, and all of it lies in the slot's first cache line.
+    #[inline(always)]
+    pub fn is_short_number(self, count: u64) -> bool {
+        const PLACE_MASK: u32 = 3 << 17;
+        self.0 as u32 & (Self::NUMBER_MASK | PLACE_MASK) == Self::number(count)
+            && 8 + self.len() <= CACHE_LINE
     }
 
     pub fn below(self) -> usize {

@@ -7,6 +7,7 @@
 //! Nothing half-written is ever in anybody else's way, and each claim holds its owner's witness, so
 //! what a dead sender held can be taken back.
 
+mod contents;
 mod distance;
 mod forecast;
 mod hush;
@@ -20,6 +21,7 @@ mod sender;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
+pub use contents::{Contents, Parts};
 pub use layout::{Geometry, MAX_INLINE, MAX_MESSAGE};
 pub use receiver::{Message, Receiver};
 pub use sender::{Draft, Full, Preparation, Sender};

@@ -60,7 +60,7 @@ impl World {
     fn talker(&self, witness: u64) -> Talker {
         Talker {
             world: self.clone(),
-            sender: Sender::new(self.area.clone(), Witness(witness)).unwrap(),
+            sender: Sender::new(self.area.clone(), Witness(witness), Some(false)).unwrap(),
             pace: Pace::default(),
         }
     }
@@ -127,7 +127,7 @@ impl Talker {
                 capacity: len,
                 origin: 0,
             },
-            |payload| {
+            |payload: Span| {
                 // SAFETY: loom checks the access.
                 self.world
                     .shadow(payload)

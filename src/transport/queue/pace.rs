@@ -2,7 +2,7 @@
 //!
 //! A message costs two trips of a cache line: the sender takes it from the polling receiver, and
 //! the receiver takes it back. In a conversation the first trip can start before the reply is
-//! written. In a stream it can be made several messages ahead. Nothing here affects correctness.
+//! written. In a stream it can be made for several messages at once. Nothing here affects correctness.
 
 use std::cell::Cell;
 
@@ -12,7 +12,7 @@ use crate::transport::area::CACHE_LINE;
 
 /// A payload of up to this many bytes travels together with its slot, or its first part does.
 pub const ESCORTED: usize = (2 << 10) + 128;
-/// In a stream, a payload of up to this many bytes is fetched one message ahead.
+/// In a stream, a payload of up to this many bytes is fetched early, by both ends.
 pub const STREAMED_EARLY: usize = 1280;
 /// More than so many messages one way, with none the other way, are a stream.
 const CONVERSATION: u32 = 2;
@@ -91,10 +91,10 @@ impl Pace {
             > CONVERSATION
     }
 
-    /// Whether nothing was received since that sender's last message.
+    /// What [`Self::send`] would return.
     #[inline(always)]
-    pub(super) fn continues(&self, run: &Run) -> bool {
-        run.received.get() == self.received.get()
+    pub(super) fn would_stream(&self, run: &Run) -> bool {
+        run.received.get() == self.received.get() && run.sent.get() >= CONVERSATION
     }
 
     /// Notes a message of one sender, and returns whether that sender streams.

@@ -7,14 +7,16 @@ use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::layout::{Geometry, Header, Mailbox, Place, STACK_TOP, WIDE_LANES, Watch};
+use super::layout::{
+    Geometry, Header, MAX_MESSAGE, Mailbox, Place, SHORTEST_HINTED, STACK_TOP, WIDE_LANES, Watch,
+};
 use super::pace::{Lines, Pace};
 use super::ring;
 use crate::os::span::Span;
 use crate::transport::area::{Area, AtomicU64, fence};
 
 /// The most messages taken from one lane in one poll.
-const BATCH: usize = 32;
+const BATCH: u64 = 64;
 const GLANCES_BESIDE_COLD_LANES: u32 = 3;
 /// Coolings without a nap, after which senders need no longer fence.
 const WAKEFUL_COOLINGS: u8 = 16;
@@ -44,6 +46,8 @@ pub struct Receiver {
     /// The open lanes whose turn in this round is still to come.
     round: Cell<u32>,
     polling: Cell<bool>,
+    /// The last payload was as long as any can be, so its message probably goes on.
+    in_fragments: Cell<bool>,
     /// The last value given to the mailbox's sleep word, other than 0.
     nap: Cell<u64>,
     heard_in_nap: Cell<bool>,
@@ -70,6 +74,7 @@ impl Receiver {
             heard: Cell::new(0),
             round: Cell::new(0),
             polling: Cell::new(false),
+            in_fragments: Cell::new(false),
             nap: Cell::new(0),
             heard_in_nap: Cell::new(false),
             coolings_awake: Cell::new(0),
@@ -258,7 +263,7 @@ impl Receiver {
     fn drain_lane(&self, lane: usize, first: Header, handle: &impl Fn(Message)) -> usize {
         let mut count = 1;
         if self.pace.receive() {
-            count = self.drain_stream(lane, first, handle);
+            count = self.drain_stream(lane, handle);
         } else {
             // In a conversation the sender already owns the next slot, and looking would delay the reply.
             let number = self.tails[lane].get();
@@ -274,23 +279,43 @@ impl Receiver {
         count
     }
 
+    /// The smallest messages get a loop that does little else: their rate is the receiver's.
     #[inline(never)]
-    fn drain_stream(&self, lane: usize, first: Header, handle: &impl Fn(Message)) -> usize {
+    fn drain_stream(&self, lane: usize, handle: &impl Fn(Message)) -> usize {
         let lane = lane % self.tails.len();
-        let (start, mut header) = (self.tails[lane].get(), first);
-        let mut count = start;
+        let (slots, start) = (self.mailbox.slots(lane), self.tails[lane].get());
+        let (mut count, mut end) = (start, start.wrapping_add(BATCH));
         self.expected.take();
-        loop {
-            self.deliver_from_lane(lane, count, header, true, handle);
-            count = count.wrapping_add(1);
-            self.tails[lane].set(count);
-            let taken = count.wrapping_sub(start) as usize;
-            match arrived(self.mailbox.slot(lane, count).0, count) {
-                Some(next) if taken < BATCH => header = next,
-                _ => return taken,
+        while count != end {
+            let (word, inline) = slots.get(count);
+            let header = read_header(word);
+            if header.is_short_number(count) {
+                deliver(header, inline, handle);
+            } else if header.is_number(count) {
+                let follows_fragment = self.in_fragments.take();
+                self.deliver_from_stream(lane, count, header, handle);
+                // The last fragment may end a wait. What follows would find no receive, and cost a copy.
+                if follows_fragment && header.len() < MAX_MESSAGE {
+                    end = count.wrapping_add(1);
+                }
+            } else {
+                break;
             }
-            self.pace.receive();
+            count = count.wrapping_add(1);
         }
+        self.tails[lane].set(count);
+        count.wrapping_sub(start) as usize
+    }
+
+    #[inline(never)]
+    fn deliver_from_stream(
+        &self,
+        lane: usize,
+        count: u64,
+        header: Header,
+        handle: &impl Fn(Message),
+    ) {
+        self.deliver_from_lane(lane % self.tails.len(), count, header, true, handle);
     }
 
     #[inline(always)]
@@ -311,9 +336,14 @@ impl Receiver {
             Place::Ring if lane < WIDE_LANES && position < self.mailbox.ring(lane).len() => {
                 self.fetch_for_ring(lane, count, header, streaming);
                 let ring = self.mailbox.ring(lane);
-                deliver(header, ring.part(position, ring.len() - position), handle);
+                let buffer = ring.part(position, ring.len() - position);
+                if header.len() >= SHORTEST_HINTED {
+                    self.fetch_if_uncached(lane, count, buffer, header.len());
+                }
+                deliver(header, buffer, handle);
+                self.in_fragments.set(header.len() == MAX_MESSAGE);
                 let end = ring::end_of(position, header.len());
-                // Pairs with the acquire in `Sender::ring_room`.
+                // Pairs with the acquire in `Sender::read_ring_tail`.
                 self.mailbox.ring_tail(lane).store(end as u64, Release);
             }
             _ => self.deliver_from_cell(header, handle),
@@ -334,14 +364,18 @@ impl Receiver {
 /// The header in a slot, if it is that of message number `count`.
 #[inline(always)]
 fn arrived(word: &AtomicU64, count: u64) -> Option<Header> {
+    Some(read_header(word)).filter(|header| header.is_number(count))
+}
+
+#[inline(always)]
+fn read_header(word: &AtomicU64) -> Header {
     // Pairs with the releases in `Sender::send_in_slot` and `Sender::publish`.
-    let header = Header(word.load(Acquire));
-    header.is_number(count).then_some(header)
+    Header(word.load(Acquire))
 }
 
 #[inline(always)]
 fn deliver(header: Header, buffer: Span, handle: &impl Fn(Message)) {
-    if header.len() > buffer.len().min(super::MAX_MESSAGE) {
+    if header.len() > buffer.len().min(MAX_MESSAGE) {
         return corrupt();
     }
     handle(Message {

@@ -8,9 +8,11 @@ use crate::transport::area::CACHE_LINE;
 /// With gaps between short payloads, the receiver's hardware prefetch does not take away the lines
 /// that the sender is about to write.
 const SPACING: usize = if cfg!(loom) { CACHE_LINE } else { 1024 };
-/// Bursts of up to this size gain nothing from a long ring, and keep to its first part.
+/// Prepared bursts of up to this size gain nothing from a long ring, and keep to its first part.
 const SHORT_BURST: usize = 10 << 10;
 const FIRST_PART: usize = if cfg!(loom) { 0 } else { 84 << 10 };
+/// Payloads that go past the caches keep to this much.
+const UNCACHED_PART: usize = 272 << 10;
 
 /// How much of the ring a payload takes, counted from the start of its first cache line.
 #[inline(always)]
@@ -95,6 +97,16 @@ impl Ring {
         // A message of any size must fit before the tail, once that has come this far.
         let least = (burst + room_for(CACHE_LINE + MAX_MESSAGE + 1)).max(FIRST_PART);
         if burst <= SHORT_BURST && head >= least && head >= self.tail.get() {
+            self.head.set(self.len.get());
+        }
+    }
+
+    /// The same for payloads that go past the caches, which a long ring only slows. Not while the receiver
+    /// is far behind, as the sender may then need all of the ring.
+    #[inline(always)]
+    pub fn rewind_uncached(&self) {
+        let head = self.head.get();
+        if head >= UNCACHED_PART && (UNCACHED_PART / 2..=head).contains(&self.tail.get()) {
             self.head.set(self.len.get());
         }
     }

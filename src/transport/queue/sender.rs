@@ -1,29 +1,28 @@
 //! One endpoint's side of a mailbox.
 
+mod ahead;
 mod claims;
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
+pub use self::ahead::Preparation;
+use super::contents::Contents;
 use super::distance::Distance;
-use super::forecast::{Forecast, Next};
-use super::layout::{Header, MAX_INLINE, MAX_MESSAGE, Mailbox, Place, STARVED, WIDE_LANES};
-use super::pace::{ESCORTED, Lines, Pace, Run, STREAMED_EARLY};
-use super::ring::{self, Ring};
+use super::forecast::Forecast;
+use super::layout::{
+    Header, MAX_INLINE, MAX_MESSAGE, Mailbox, Place, SHORTEST_HINTED, STARVED, WIDE_LANES,
+};
+use super::pace::{Lines, Pace, Run};
+use super::ring::Ring;
 use crate::error::Result;
-use crate::os::copy::{self, Reach};
+use crate::os::copy;
 use crate::os::span::Span;
 use crate::os::witness::Witness;
 use crate::transport::area::{Area, CACHE_LINE, fence};
 
 const NO_LANE: usize = usize::MAX;
-/// How many messages ahead a stream takes over its slots.
-const SLOTS_AHEAD: u64 = 3;
-/// Towards a distant receiver, so much of a burst goes through the caches. So does any short message,
-/// as a store to memory must be waited for.
-const CACHED_WHEN_FAR: usize = 16 << 10;
-const SHORTEST_TO_MEMORY: usize = 3000;
 /// A shorter payload starts on a cache line, so that it touches the fewest.
 const LONGEST_UNSKEWED: usize = 640;
 
@@ -52,15 +51,7 @@ pub struct Sent {
     pub needs_review: bool,
     /// [`Sender::prepare`] would speed up another like it.
     pub worth_preparing: bool,
-}
-
-/// How far [`Sender::prepare`] has come.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Preparation {
-    GoesOn,
-    /// The receiver has yet to read what is there.
-    Blocked,
-    Finished,
+    pub past_caches: bool,
 }
 
 type Outcome = std::result::Result<Result<Sent>, Full>;
@@ -86,7 +77,8 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn new(area: Area, witness: Witness) -> Result<Self> {
+    /// `distant` says whether the receiver is on another core complex. With `None` that is measured.
+    pub fn new(area: Area, witness: Witness, distant: Option<bool>) -> Result<Self> {
         Ok(Self {
             lane: Cell::new(NO_LANE),
             head: Cell::new(0),
@@ -95,7 +87,7 @@ impl Sender {
             mailbox: Mailbox::open(area)?,
             ring: Ring::default(),
             forecast: Forecast::default(),
-            distance: Distance::default(),
+            distance: Distance::new(distant),
             witness,
             last_cell: Cell::new(None),
             under_review: Cell::new(false),
@@ -110,30 +102,24 @@ impl Sender {
         self.mailbox.is_open()
     }
 
-    /// Sends what `fill` writes into a span of the draft's capacity. It returns the length that it
-    /// used. If it fails, nothing is sent.
+    /// Sends contents of up to the draft's capacity. If they cannot be written, nothing is sent.
     #[inline(always)]
-    pub fn send(
-        &self,
-        pace: &Pace,
-        draft: Draft,
-        fill: impl FnOnce(Span) -> Result<usize>,
-    ) -> Outcome {
+    pub fn send(&self, pace: &Pace, draft: Draft, contents: impl Contents) -> Outcome {
         let lane = self.lane.get();
         if !self.has_slot_at_hand() {
             if lane == NO_LANE {
-                return self.send_in_cell(pace, draft, fill);
+                return self.send_in_cell(pace, draft, contents);
             }
             if !self.has_slot(lane) {
                 return Err(Full);
             }
         }
         if draft.capacity <= MAX_INLINE {
-            Ok(self.send_in_slot(pace, draft, fill))
+            Ok(self.send_in_slot(pace, draft, contents))
         } else if lane < WIDE_LANES {
-            self.send_in_ring(pace, draft, fill)
+            self.send_in_ring(pace, draft, contents)
         } else {
-            self.send_beside_slot(pace, draft, fill)
+            self.send_beside_slot(pace, draft, contents)
         }
     }
 
@@ -143,69 +129,28 @@ impl Sender {
         self.head.get() != self.limit.get()
     }
 
-    /// Where the next message, of `len` bytes, is best written. A distant core reads memory sooner
-    /// than it reads our cache, but the start of a burst finds its lines prepared.
     #[inline(always)]
-    pub fn reach_for(&self, pace: &Pace, len: usize) -> Reach {
-        let lane = self.lane.get();
-        let is_deep_in_burst =
-            || pace.continues(&self.run) && self.forecast.burst() >= CACHED_WHEN_FAR;
-        if len < SHORTEST_TO_MEMORY
-            || lane >= WIDE_LANES
-            || !is_deep_in_burst()
-            || !copy::has_distant_caches()
-        {
-            return Reach::Cache;
-        }
-        // Pairs with the release in `Receiver::deliver_from_lane`: the payload has been read.
-        self.distance.sample(|| {
-            self.ring
-                .set_tail(self.mailbox.ring_tail(lane).load(Acquire))
-        });
-        if self.distance.is_far() {
-            Reach::Memory
-        } else {
-            Reach::Cache
-        }
-    }
-
-    #[inline(always)]
-    fn send_in_slot(
-        &self,
-        pace: &Pace,
-        draft: Draft,
-        fill: impl FnOnce(Span) -> Result<usize>,
-    ) -> Result<Sent> {
+    fn send_in_slot(&self, pace: &Pace, draft: Draft, contents: impl Contents) -> Result<Sent> {
         let (lane, count) = (self.lane.get(), self.head.get());
         let (word, inline) = self.mailbox.slot(lane, count);
-        let len = fill(inline.part(0, draft.capacity))?.min(draft.capacity);
+        let len = contents
+            .write(inline.part(0, draft.capacity))?
+            .min(draft.capacity);
         // Pairs with the acquire in `Receiver::next_in_lane`.
         word.store(
             Header::new(count, Place::Inline, draft.label, len, 0).0,
             Release,
         );
-        let second_line = 8 + len > CACHE_LINE;
-        let (next, streaming) = self.advance(pace);
-        let rest = |slot: usize| Lines {
-            start: slot + CACHE_LINE,
-            len: second_line.into(),
-        };
-        if streaming {
-            rest(next).own();
+        if self.advance(pace) {
+            self.keep_ahead(len, 0);
         } else {
-            self.take_over_next_slot(len);
-            pace.expect_reply_in(next, rest(next));
+            self.expect_reply(pace, len, Lines::default());
         }
-        Ok(self.sent(len, false))
+        Ok(self.sent(len))
     }
 
     #[inline(always)]
-    fn send_in_ring(
-        &self,
-        pace: &Pace,
-        draft: Draft,
-        fill: impl FnOnce(Span) -> Result<usize>,
-    ) -> Outcome {
+    fn send_in_ring<C: Contents>(&self, pace: &Pace, draft: Draft, contents: C) -> Outcome {
         let Draft {
             label,
             capacity,
@@ -218,75 +163,56 @@ impl Sender {
         } else {
             0
         };
-        let position = self.ring_room(lane, skew + capacity).ok_or(Full)? + skew;
+        let position = self.ring_room(skew + capacity).ok_or(Full)? + skew;
         let buffer = self.mailbox.ring(lane).part(position, capacity);
-        let len = match fill(buffer) {
+        let past_caches = C::CAN_STREAM && self.memory_is_sooner(pace, capacity);
+        let written = if past_caches {
+            let lines = (skew + capacity).next_multiple_of(CACHE_LINE);
+            contents.stream(self.mailbox.ring(lane).part(position - skew, lines), skew)
+        } else {
+            contents.write(buffer)
+        };
+        let len = match written {
             Ok(len @ ..=MAX_INLINE) => {
                 return Ok(self.move_to_slot(pace, label, buffer.part(0, len)));
             }
             Ok(len) => len.min(capacity),
             Err(error) => return Ok(Err(error)),
         };
+        if len >= SHORTEST_HINTED {
+            let hint = self.mailbox.uncached_hint(lane, self.head.get());
+            hint.store(past_caches.into(), Relaxed);
+        }
         self.publish(Place::Ring, label, len, position);
         self.ring.advance(position, len);
-
-        let (next, streaming) = self.advance(pace);
-        let extent = skew + len;
-        let escorted = extent <= ESCORTED && !streaming && !self.run.follows_stream();
-        if escorted {
-            self.ring.rewind_for(extent);
-        }
-        let head = self.ring.head();
-        let payload = |ahead: usize| Lines {
-            start: self.mailbox.ring_address(lane) + head + ahead * ring::room_for(extent),
-            len: extent,
-        };
-        let worth_preparing = if escorted {
-            if let Some(position) = self.ring_room(lane, extent) {
-                copy::take_over(self.mailbox.ring(lane).part(position, extent));
-            }
-            self.take_over_next_slot(0);
-            pace.expect_reply_in(next, payload(0));
-            self.forecast.forget();
+        let streaming = self.advance(pace);
+        let worth_preparing = if past_caches {
+            self.follow_up_memory(streaming);
             false
         } else {
-            if streaming && extent <= STREAMED_EARLY {
-                payload(1).own();
-            }
-            self.forecast.note(self.run.has_just_begun(), extent)
+            self.follow_up_ring(pace, skew + len, streaming)
         };
-        Ok(Ok(self.sent(len, worth_preparing)))
-    }
-
-    /// Gets the lines that a message of `len` bytes would take there, if the slot is known to be free.
-    #[inline(always)]
-    fn take_over_next_slot(&self, len: usize) {
-        if self.has_slot_at_hand() {
-            let (_, inline) = self.mailbox.slot(self.lane.get(), self.head.get());
-            copy::take_over(inline.part(0, 1));
-            if 8 + len > CACHE_LINE {
-                copy::take_over(inline.part(MAX_INLINE - 1, 1));
-            }
-        }
+        Ok(Ok(Sent {
+            worth_preparing,
+            past_caches,
+            ..self.sent(len)
+        }))
     }
 
     /// For a lane that has no ring.
     #[inline(never)]
-    fn send_beside_slot(
-        &self,
-        pace: &Pace,
-        draft: Draft,
-        fill: impl FnOnce(Span) -> Result<usize>,
-    ) -> Outcome {
+    fn send_beside_slot(&self, pace: &Pace, draft: Draft, contents: impl Contents) -> Outcome {
         let cell = self.claim_cell(draft.capacity).ok_or(Full)?;
         let buffer = self.mailbox.cell(cell).1.part(0, draft.capacity);
-        let sent = match fill(buffer) {
+        let sent = match contents.write(buffer) {
             Ok(len @ ..=MAX_INLINE) => self.move_to_slot(pace, draft.label, buffer.part(0, len)),
             Ok(len) => {
                 let len = len.min(draft.capacity);
                 self.publish(Place::Cell, draft.label, len, cell);
-                self.advance(pace);
-                return Ok(Ok(self.sent(len, false)));
+                if self.advance(pace) {
+                    self.keep_ahead(0, 0);
+                }
+                return Ok(Ok(self.sent(len)));
             }
             Err(error) => Err(error),
         };
@@ -303,7 +229,7 @@ impl Sender {
             capacity,
             origin: 0,
         };
-        self.send_in_slot(pace, draft, |slot| {
+        self.send_in_slot(pace, draft, |slot: Span| {
             copy::copy(slot, payload).map(|()| capacity)
         })
     }
@@ -316,62 +242,21 @@ impl Sender {
         word.store(Header::new(count, place, label, len, position).0, Release);
     }
 
-    /// Moves past a published slot. Returns the address of the slot to fetch early, and whether this
-    /// is a stream, for which that has been started.
+    /// Moves past a published slot. Returns whether this is a stream.
     #[inline(always)]
-    fn advance(&self, pace: &Pace) -> (usize, bool) {
-        let head = self.head.get().wrapping_add(1);
-        self.head.set(head);
-        let address = |count| self.mailbox.slot_address(self.lane.get(), count);
-        if pace.send(&self.run) {
-            let slot = address(head.wrapping_add(SLOTS_AHEAD));
-            Lines::one(slot).own();
-            (slot, true)
-        } else {
-            (address(head), false)
-        }
+    fn advance(&self, pace: &Pace) -> bool {
+        self.head.set(self.head.get().wrapping_add(1));
+        pace.send(&self.run)
     }
 
     #[inline(always)]
-    fn sent(&self, len: usize, worth_preparing: bool) -> Sent {
+    fn sent(&self, len: usize) -> Sent {
         Sent {
             len,
             must_wake: self.must_wake(),
             needs_review: false,
-            worth_preparing,
-        }
-    }
-
-    /// Takes over some of the lines that a burst like the last would fill. The receiver has them in
-    /// its cache from the last lap. Call it in time that would be spent waiting.
-    pub fn prepare(&self) -> Preparation {
-        let lane = self.lane.get();
-        // Where several senders stream to one receiver, it is the receiver that sets the pace.
-        if self.run.is_long() && self.has_rivals() {
-            return Preparation::Finished;
-        }
-        // Pairs with the release in `Receiver::deliver_from_lane`: the payload has been read.
-        let read_tail = || self.mailbox.ring_tail(lane).load(Acquire);
-        let most = if self.distance.is_far() {
-            ring::room_for(CACHE_LINE + MAX_MESSAGE)
-        } else {
-            self.ring.len()
-        };
-        match self.forecast.next(&self.ring, most, read_tail) {
-            Next::Free {
-                position,
-                len,
-                is_last,
-            } => {
-                copy::take_over(self.mailbox.ring(lane).part(position, len));
-                if is_last {
-                    Preparation::Finished
-                } else {
-                    Preparation::GoesOn
-                }
-            }
-            Next::NoRoomYet => Preparation::Blocked,
-            Next::Finished => Preparation::Finished,
+            worth_preparing: false,
+            past_caches: false,
         }
     }
 
@@ -385,7 +270,7 @@ impl Sender {
         match self.lane.get() {
             NO_LANE => has_cell(),
             lane if self.head.get() == self.limit.get() && !self.has_slot(lane) => false,
-            lane if lane < WIDE_LANES => self.ring_room(lane, CACHE_LINE + MAX_MESSAGE).is_some(),
+            lane if lane < WIDE_LANES => self.ring_room(CACHE_LINE + MAX_MESSAGE).is_some(),
             _ => has_cell(),
         }
     }
@@ -409,10 +294,14 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn ring_room(&self, lane: usize, len: usize) -> Option<usize> {
+    fn ring_room(&self, len: usize) -> Option<usize> {
+        self.ring.room(len, || self.read_ring_tail())
+    }
+
+    #[inline(always)]
+    fn read_ring_tail(&self) -> u64 {
         // Pairs with the release in `Receiver::deliver_from_lane`: the payload has been read.
-        self.ring
-            .room(len, || self.mailbox.ring_tail(lane).load(Acquire))
+        self.mailbox.ring_tail(self.lane.get()).load(Acquire)
     }
 
     /// A receiver that only polls costs its senders no fence. `Receiver::arm` makes up for that when

@@ -9,7 +9,7 @@ use crate::os::arena::Arena;
 use crate::os::copy::copy;
 use crate::os::span::Span;
 use crate::os::witness::Witness;
-use crate::{Error, Result};
+use crate::Error;
 
 const SMALLEST: Geometry = Geometry {
     lanes: 2,
@@ -36,6 +36,7 @@ struct Talker {
     pace: Pace,
     index: u8,
     sent: u64,
+    past_caches: u64,
 }
 
 fn content(sender: u8, number: u64, len: usize) -> Vec<u8> {
@@ -65,13 +66,15 @@ impl Checker {
         }
     }
 
+    /// Those with an odd index take the receiver to be distant.
     fn talker(&self, index: u8) -> Talker {
         let mapping = self.arena.store.map(0, self.geometry.bytes()).unwrap();
         Talker {
-            sender: Sender::new(mapping.into(), witness(index)).unwrap(),
+            sender: Sender::new(mapping.into(), witness(index), Some(index % 2 == 1)).unwrap(),
             pace: Pace::default(),
             index,
             sent: 0,
+            past_caches: 0,
         }
     }
 
@@ -117,21 +120,19 @@ impl Checker {
 impl Talker {
     fn try_send(&mut self, len: usize, capacity: usize, origin: u64) -> bool {
         let mut bytes = content(self.index, self.sent, len);
-        let fill = |buffer: Span| copy(buffer.part(0, len), Span::of_mut(&mut bytes)).map(|()| len);
-        let sent = self
-            .sender
-            .send(
-                &self.pace,
-                Draft {
-                    label: self.index,
-                    capacity,
-                    origin,
-                },
-                fill,
-            )
-            .map(Result::unwrap);
-        self.sent += u64::from(sent.is_ok());
-        sent.is_ok()
+        let (head, rest) = bytes.split_at_mut((origin >> 8) as usize % (len + 1));
+        let parts = Parts([head, rest].into_iter().map(Span::of_mut));
+        let draft = Draft {
+            label: self.index,
+            capacity,
+            origin,
+        };
+        let Ok(sent) = self.sender.send(&self.pace, draft, parts) else {
+            return false;
+        };
+        self.sent += 1;
+        self.past_caches += u64::from(sent.unwrap().past_caches);
+        true
     }
 
     fn try_send_any(&mut self, random: &mut fastrand::Rng) -> bool {
@@ -303,7 +304,7 @@ fn what_the_dead_hold_is_taken_back_after_what_they_sent() {
                 capacity: MAX_MESSAGE,
                 origin: 0,
             },
-            |_| std::panic::resume_unwind(Box::new(())),
+            |_: Span| std::panic::resume_unwind(Box::new(())),
         )
     };
     assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(dies)).is_err());
@@ -399,4 +400,85 @@ fn a_peer_that_streams_to_us_is_no_crowd() {
         assert!(talker.try_send(8, 8, 0));
     }
     assert!(talker.sender.has_slot_at_hand());
+}
+
+/// Sends `count` messages of `len` bytes with no reply between them. Returns how many fitted.
+fn burst(talker: &mut Talker, count: usize, len: usize, random: &mut fastrand::Rng) -> usize {
+    talker.pace.receive();
+    (0..count)
+        .filter(|_| talker.try_send(len, len, random.u64(..)))
+        .count()
+}
+
+#[test]
+fn a_stream_takes_over_only_what_has_been_read() {
+    let mut random = fastrand::Rng::with_seed(11);
+    for slots in [2, 8, 16, 1024] {
+        let checker = Checker::new(Geometry { slots, ..USUAL }, u64::MAX - 100);
+        let mut talkers = [0, 1, 3, 5].map(|index| checker.talker(index));
+        talkers
+            .iter_mut()
+            .for_each(|talker| talker.take_a_lane(&checker));
+        for _ in 0..300 {
+            let longest = [56, MAX_INLINE, 1300][random.usize(..3)];
+            let len = random.usize(8..=longest);
+            burst(
+                &mut talkers[random.usize(..4)],
+                random.usize(..400),
+                len,
+                &mut random,
+            );
+            checker.poll();
+        }
+        while !talkers.iter().all(|talker| checker.has_all_of(talker)) {
+            assert!(checker.drain_once() > 0);
+        }
+    }
+}
+
+#[test]
+fn only_long_messages_to_a_distant_receiver_go_past_the_caches() {
+    let mut random = fastrand::Rng::with_seed(12);
+    let checker = Checker::new(USUAL, 0);
+    let mut talkers = [0, 1].map(|index| checker.talker(index));
+    talkers
+        .iter_mut()
+        .for_each(|talker| talker.take_a_lane(&checker));
+    for (len, expected) in [(900, 0), (2000, 8), (4000, 10), (MAX_MESSAGE, 10)] {
+        let past_caches = talkers.each_mut().map(|talker| {
+            assert_eq!(burst(talker, 10, len, &mut random), 10);
+            checker.drain();
+            assert!(checker.has_all_of(talker));
+            std::mem::take(&mut talker.past_caches)
+        });
+        assert_eq!(past_caches, [0, expected], "{len} bytes");
+    }
+}
+
+#[test]
+fn a_ring_that_is_kept_short_never_runs_out_of_room() {
+    let mut random = fastrand::Rng::with_seed(13);
+    let checker = Checker::new(USUAL, 0);
+    let mut talker = checker.talker(1);
+    talker.take_a_lane(&checker);
+    for _ in 0..600 {
+        let (count, len) = (random.usize(1..=3), random.usize(3000..=MAX_MESSAGE));
+        assert_eq!(burst(&mut talker, count, len, &mut random), count);
+        checker.drain();
+    }
+    assert!(checker.has_all_of(&talker) && talker.past_caches > 600);
+}
+
+#[test]
+fn a_poll_ends_with_the_last_fragment_of_a_message() {
+    for fragments in 3..6 {
+        let checker = Checker::new(USUAL, 0);
+        let mut talker = checker.talker(0);
+        talker.take_a_lane(&checker);
+        for _ in 0..2 {
+            (1..fragments).for_each(|_| assert!(talker.try_send(MAX_MESSAGE, MAX_MESSAGE, 0)));
+            assert!(talker.try_send(500, 500, 0));
+        }
+        assert_eq!([checker.poll(), checker.poll()], [fragments; 2]);
+    }
 }

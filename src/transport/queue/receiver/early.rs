@@ -3,16 +3,28 @@
 //! A message's own lines travel while its handler is still matching it. Those of the next message
 //! are fetched at once in a stream, and along with its slot in a conversation.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::super::layout::Header;
 use super::super::pace::{ESCORTED, Lines, STREAMED_EARLY};
 use super::super::ring;
 use super::Receiver;
+use crate::os::copy;
+use crate::os::span::Span;
 use crate::transport::area::CACHE_LINE;
 
 /// About as much as a core can have on the way at once.
 const EARLY_BYTES: usize = 1024;
 
 impl Receiver {
+    /// For a payload of `len` bytes at the start of `buffer`.
+    #[inline(never)]
+    pub(super) fn fetch_if_uncached(&self, lane: usize, count: u64, buffer: Span, len: usize) {
+        if self.mailbox.uncached_hint(lane, count).load(Relaxed) == 1 {
+            copy::pull(buffer.part(0, len.min(buffer.len())));
+        }
+    }
+
     #[inline(always)]
     pub(super) fn fetch_for_slot(&self, lane: usize, count: u64, len: usize, streaming: bool) {
         let second_line = |count| Lines::one(self.mailbox.slot_address(lane, count) + CACHE_LINE);

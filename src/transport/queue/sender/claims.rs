@@ -5,9 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::super::layout::{
     Header, LANE_RETURNED, MAX_SMALL_CELL, Place, RETURNED, STACK_TOP, STARVED, WIDE_LANES,
 };
-use super::{Draft, Full, NO_LANE, Outcome, Pace, Sender, Sent};
-use crate::error::Result;
-use crate::os::span::Span;
+use super::{Contents, Draft, Full, NO_LANE, Outcome, Pace, Sender, Sent};
 use crate::transport::area::AtomicU64;
 
 /// A sender looks for a lane at every so many messages that it sends without one.
@@ -95,11 +93,11 @@ impl Sender {
         &self,
         pace: &Pace,
         draft: Draft,
-        fill: impl FnOnce(Span) -> Result<usize>,
+        contents: impl Contents,
     ) -> Outcome {
         let cell = self.claim_cell(draft.capacity).ok_or(Full)?;
         let (word, payload) = self.mailbox.cell(cell);
-        let len = match fill(payload.part(0, draft.capacity)) {
+        let len = match contents.write(payload.part(0, draft.capacity)) {
             Ok(len) => len.min(draft.capacity),
             Err(error) => {
                 self.mailbox.cell_owner(cell).store(0, Release);
@@ -134,6 +132,7 @@ impl Sender {
             must_wake: self.sees_new_nap(),
             needs_review,
             worth_preparing: false,
+            past_caches: false,
         }))
     }
 
