@@ -4,8 +4,9 @@ use std::cell::Cell;
 
 use super::ring::{Ring, end_of, room_for};
 
-/// After a burst that left no time to prepare the next, so many more are taken to be as hurried.
-const HURRIED_BURSTS: u8 = 255;
+/// A burst that comes before the last one's preparation has begun adds this much haste, and any other
+/// takes off one. Exchanges in both directions have many such bursts, and ping-pong a rare one.
+const HASTE: u8 = 16;
 
 #[derive(Default)]
 pub struct Forecast {
@@ -13,7 +14,7 @@ pub struct Forecast {
     burst: Cell<usize>,
     extent: Cell<usize>,
     stage: Cell<Stage>,
-    hurried_bursts: Cell<u8>,
+    haste: Cell<u8>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -46,10 +47,11 @@ impl Forecast {
     pub fn note(&self, starts_burst: bool, extent: usize) -> bool {
         let was_due = matches!(self.stage.replace(Stage::Due), Stage::Due);
         if starts_burst {
-            self.hurried_bursts.set(if was_due {
-                HURRIED_BURSTS
+            let haste = self.haste.get();
+            self.haste.set(if was_due {
+                haste.saturating_add(HASTE)
             } else {
-                self.hurried_bursts.get().saturating_sub(1)
+                haste.saturating_sub(1)
             });
             self.burst.set(0);
             self.extent.set(0);
@@ -69,7 +71,7 @@ impl Forecast {
     pub fn next(&self, ring: &Ring, most: usize, read_tail: impl FnOnce() -> u64) -> Next {
         if let Stage::Due = self.stage.get() {
             // The lines of a ring's first part are in the receiver's own cache, and slower to get.
-            if self.hurried_bursts.get() == 0 {
+            if self.haste.get() <= 2 * HASTE {
                 ring.rewind_for(self.burst.get());
             }
             let (position, left) = (ring.head(), self.burst.get().min(most));

@@ -5,11 +5,11 @@ use std::cell::RefCell;
 use super::layout::{MAX_INLINE, WIDE_LANES};
 use super::pace::Pace;
 use super::*;
+use crate::Error;
 use crate::os::arena::Arena;
 use crate::os::copy::copy;
 use crate::os::span::Span;
 use crate::os::witness::Witness;
-use crate::Error;
 
 const SMALLEST: Geometry = Geometry {
     lanes: 2,
