@@ -255,15 +255,30 @@ fn a_put_in_peer_failure_mode_is_fetched_by_the_owner_even_if_it_is_idle() {
         each(cases, |case| {
             the_owner_fetches_a_put(route, route.force(job(case)))
         });
-        route
+        // The owner gets as far as the bad page, and leaves the rest to the writer.
+        let outcome = route
             .force(job("put_to_idle_owner target=unwritable"))
             .run();
+        route.assert_carried(&outcome, 1);
+        assert!(outcome.helped_bytes() > 0, "{outcome}");
     });
     // The owner cannot read the writer's memory. The writer could write the owner's, and must not.
     each(["1:confine=undumpable", "0:confine=eperm"], |how| {
         let job = Route::Cma.force(job(&format!("one_way sender=1 {how}")));
         Route::Queue.assert_carried_large(&job.run());
     });
+}
+
+#[test]
+fn a_receive_outlasts_the_chunk_that_is_fetched_from_a_dead_writer() {
+    each(
+        [(Ucx::NEWEST, "y"), (Ucx(18), "y"), (Ucx(18), "n")],
+        |&(ucx, newer)| {
+            let case = format!("writer_dies_while_fetched {PUTS} UCX_PROTO_ENABLE={newer}");
+            let outcome = Route::Cma.force(ucp_on(ucx, &case)).run();
+            Route::Cma.assert_carried(&outcome, 1);
+        },
+    );
 }
 
 /// `process_vm_*` on a peer that dies with windows would get the caller killed.

@@ -52,15 +52,12 @@ impl Witness {
         let is_only_ours =
             |it: segment::Status| it.creator == Some(getpid()) && it.attachments == 1;
         let mut own = Segment(OWN_SEGMENT.load(Relaxed));
-        if !own.status().is_ok_and(is_only_ours) {
-            loop {
-                let page;
-                (own, page) = Segment::create(page_size() as u64)?;
-                page.keep_from_children()?;
-                if own.status().during(INSPECTING)?.attachments == 1 {
-                    break;
-                }
-            }
+        let mut is_usable = own.status().is_ok_and(is_only_ours);
+        while !is_usable {
+            let page;
+            (own, page) = Segment::create(page_size() as u64)?;
+            page.keep_from_children()?;
+            is_usable = own.status().during(INSPECTING)?.attachments == 1;
         }
         OWN_SEGMENT.store(own.0, Relaxed);
         Self::of_segment(own).during(INSPECTING)

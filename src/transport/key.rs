@@ -118,9 +118,14 @@ impl RemoteKey {
         self.caution == Caution::OutliveOwner && self.peer.uses_xpmem()
     }
 
-    /// Whether it is only [`Caution`] that leaves windows as the one way to the memory.
+    /// Whether it is [`Caution`], and not a setting, that keeps us from `process_vm_*`.
+    pub fn forgoes_cma(&self, process: &Process) -> bool {
+        self.shuns_cma() && process.settings.cma
+    }
+
+    /// Whether that leaves windows as the one way to the memory.
     pub fn has_only_windows(&self, process: &Process) -> bool {
-        matches!(self.mappable, Mappable::Segment(_)) && self.shuns_cma() && process.settings.cma
+        matches!(self.mappable, Mappable::Segment(_)) && self.forgoes_cma(process)
     }
 
     pub fn is_revocable(&self) -> bool {

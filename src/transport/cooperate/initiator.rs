@@ -110,7 +110,7 @@ impl Initiator {
         let place = board.reserve(us as usize % JOBS, key.peer.our_witness)?;
         let right = transfer.direction.reversed().right();
         let mut lent = registry::describe(process, transfer.local.address(), len as u64, right);
-        if key.shuns_cma() && process.settings.cma {
+        if key.forgoes_cma(process) {
             registry::vouch_for(&mut lent);
         }
         board.describe(
