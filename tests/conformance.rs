@@ -40,7 +40,16 @@ fn messages_arrive_whole_and_in_order() {
 
 #[test]
 fn long_messages_go_past_the_caches_only_to_distant_cores() {
-    let programs = [uct("messages"), ucp("tags"), ucp_on(Ucx::OLDEST, "tags")];
+    let programs = [
+        uct("messages"),
+        ucp("tags"),
+        ucp_on(Ucx::OLDEST, "tags"),
+        // These fragments are written by UCP's callback.
+        ucp_on(
+            Ucx::OLDEST,
+            "one_way size=50000 count=200 UCX_ZCOPY_THRESH=inf",
+        ),
+    ];
     each(
         programs.iter().flat_map(|job| [(job, "y"), (job, "n")]),
         |&(job, distant)| {
@@ -239,6 +248,22 @@ fn every_release_prefers_the_plugin_to_its_own_transports() {
             );
         },
     );
+}
+
+#[test]
+fn the_switch_to_rendezvous_is_where_the_two_were_measured_to_meet() {
+    let protocols = [
+        (Ucx::OLDEST, PROTOCOLS[1]),
+        (Ucx(18), PROTOCOLS[1]),
+        (Ucx(18), PROTOCOLS[0]),
+        (Ucx::NEWEST, PROTOCOLS[0]),
+    ];
+    each(protocols, |&(ucx, protocols)| {
+        for (size, route) in [(64 << 10, Route::Queue), (160 << 10, Route::Cma)] {
+            let job = ucp_on(ucx, &format!("one_way size={size} count=20 {protocols}"));
+            route.assert_carried(&run_quietly(Route::Cma.force(job)), 20 * size);
+        }
+    });
 }
 
 /// A sender helps only while it has a core, so on a busy machine this takes several tries.

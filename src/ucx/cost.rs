@@ -58,7 +58,7 @@ pub fn of_zcopy(has_xpmem: bool, operation: Option<u32>) -> Cost {
         (true, Some(_)) => (4e-6, 60e-9, 40e9),
         (true, None) => (1e-6, 60e-9, 40e9),
         (false, Some(_)) => (20e-6, 60e-9, 24e9),
-        (false, None) => (1e-6, 5.5e-6, 24e9),
+        (false, None) => (1e-6, 9.2e-6, 36e9),
     };
     Cost {
         overhead,

@@ -13,10 +13,14 @@ use super::sys::{AmHandler, Completion, Function, IfaceOps, Iov, PackCallback, S
 use super::wireup;
 use crate::os::copy::copy;
 use crate::os::span::Span;
-use crate::transport::queue::{Contents, Draft, MAX_INLINE, MAX_MESSAGE, Message, Parts};
+use crate::transport::queue::{
+    Contents, Draft, MAX_INLINE, MAX_MESSAGE, Message, Parts, SHORTEST_TO_MEMORY,
+};
 
 /// In a label, beside the handler's id: the handler may want to keep the message.
 const BUFFERED: u8 = 1 << 7;
+/// After a long buffered message, so many are expected to be long too. A last fragment may be short.
+const LIKELY_LONG_PACKS: u8 = 2;
 
 pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_am_short = am_short as Function;
@@ -261,6 +265,30 @@ fn send_parts<'a>(
     send(ep, draft, Parts(parts)).map(drop)
 }
 
+/// A callback's message that is expected to be long. UCP's older protocols send all fragments so.
+struct LongPack<'a, F> {
+    ep: &'a Ep<QueueDomain>,
+    fill: F,
+}
+
+impl<F: Contents> Contents for LongPack<'_, F> {
+    const CAN_STREAM: bool = true;
+
+    #[inline(always)]
+    fn write(self, buffer: Span) -> crate::Result<usize> {
+        self.fill.write(buffer)
+    }
+
+    /// A second copy, in our own cache, costs far less than the callback's stores to distant lines.
+    #[inline(never)]
+    fn stream(self, lines: Span, skew: usize) -> crate::Result<usize> {
+        self.ep.iface().state.with_bounce(|buffer| {
+            let len = self.fill.write(buffer)?.min(lines.len() - skew);
+            Parts(std::iter::once(buffer.part(0, len))).stream(lines, skew)
+        })
+    }
+}
+
 unsafe extern "C" fn am_bcopy(
     ep: &Ep<QueueDomain>,
     id: u8,
@@ -275,9 +303,19 @@ unsafe extern "C" fn am_bcopy(
             capacity: MAX_MESSAGE,
             origin: 0,
         };
-        // SAFETY: the callback writes at most `max_bcopy` bytes, which is the buffer's length.
+        // SAFETY: the callback writes at most `max_bcopy` bytes, which the buffer has.
         let fill = |buffer: Span| Ok(unsafe { pack(buffer.as_ptr().cast(), argument) });
-        let sent = send(ep, draft, fill);
+        let likely_long = &ep.link.likely_long_packs;
+        let sent = if likely_long.get() > 0 {
+            send(ep, draft, LongPack { ep, fill })
+        } else {
+            send(ep, draft, fill)
+        };
+        match sent {
+            Ok(SHORTEST_TO_MEMORY..) => likely_long.set(LIKELY_LONG_PACKS),
+            Ok(_) => likely_long.set(likely_long.get().saturating_sub(1)),
+            Err(_) => {}
+        }
         check_peer_if_asked(ep, flags);
         sent.or_else(|refusal| {
             // SAFETY: as above.

@@ -96,15 +96,6 @@ fn copy_indirectly(
         .map_err(|error| ep.status_of(error))
 }
 
-fn with_bounce<T>(ep: &QueueEp, work: impl FnOnce(Span) -> T) -> T {
-    let slot = &ep.iface().state.bounce;
-    let mut buffer = slot.take();
-    buffer.resize(MAX_BCOPY, 0);
-    let outcome = work(Span::of_mut(&mut buffer));
-    slot.set(buffer);
-    outcome
-}
-
 unsafe extern "C" fn short<const PUTS: bool>(
     ep: &QueueEp,
     buffer: *mut u8,
@@ -156,7 +147,7 @@ unsafe extern "C" fn put_bcopy(
             count_direct(ep, len);
             return Ok(len);
         }
-        with_bounce(ep, |buffer| {
+        ep.iface().state.with_bounce(|buffer| {
             let len = pack_into(buffer);
             copy(ep, rkey, Direction::Put, buffer.part(0, len), remote).map(|()| len)
         })
@@ -183,7 +174,7 @@ unsafe extern "C" fn get_bcopy(
             count_direct(ep, len);
             return Ok(());
         }
-        with_bounce(ep, |buffer| {
+        ep.iface().state.with_bounce(|buffer| {
             copy(ep, rkey, Direction::Get, buffer.part(0, len), remote)
                 .map(|()| unpack_from(buffer))
         })

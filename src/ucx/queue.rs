@@ -15,6 +15,7 @@ use super::sys::{AtomicCaps, IfaceAttr, IfaceOps, IfaceParams, Status};
 use super::wireup::may_connect_later;
 use super::{messages, one_sided};
 use crate::error::{Error, Result};
+use crate::os::span::Span;
 use crate::transport::access::Access;
 use crate::transport::counters::Counter;
 use crate::transport::key::{Mappable, RemoteKey};
@@ -39,8 +40,8 @@ pub struct QueueDomain {
     receiver: Receiver,
     pub access: Access,
     pub descriptors: Descriptors,
-    /// For callbacks that must not be given memory that can fault. Untouched until it is needed.
-    pub bounce: Cell<Vec<u8>>,
+    /// Untouched until it is needed.
+    bounce: Cell<Vec<u8>>,
     /// The endpoint whose ring is made ready for its next message, after some idle polls.
     to_prepare: Cell<Option<Rc<Ep<Self>>>>,
     idle_polls_to_prepare: Cell<u8>,
@@ -53,6 +54,8 @@ pub struct Link {
     /// Empty while a peer that has to be asked for its memory does not answer.
     connection: OnceCell<Connection>,
     refusals: Cell<u32>,
+    /// How many more buffered messages are expected to be long.
+    pub likely_long_packs: Cell<u8>,
 }
 
 pub struct Connection {
@@ -180,6 +183,15 @@ impl Ep<QueueDomain> {
 }
 
 impl QueueDomain {
+    /// Lends private memory, for a callback that is not to be given the shared.
+    pub fn with_bounce<T>(&self, work: impl FnOnce(Span) -> T) -> T {
+        let mut buffer = self.bounce.take();
+        buffer.resize(one_sided::MAX_BCOPY, 0);
+        let outcome = work(Span::of_mut(&mut buffer));
+        self.bounce.set(buffer);
+        outcome
+    }
+
     #[inline(never)]
     fn prepare_soon(&self) {
         self.idle_polls_to_prepare
@@ -333,6 +345,7 @@ impl Domain for QueueDomain {
         Ok(Link {
             connection,
             refusals: Cell::new(0),
+            likely_long_packs: Cell::new(0),
         })
     }
 

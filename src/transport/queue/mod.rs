@@ -24,4 +24,4 @@ mod tests;
 pub use contents::{Contents, Parts};
 pub use layout::{Geometry, MAX_INLINE, MAX_MESSAGE};
 pub use receiver::{Message, Receiver};
-pub use sender::{Draft, Full, Preparation, Sender};
+pub use sender::{Draft, Full, Preparation, SHORTEST_TO_MEMORY, Sender};

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-pub use self::ahead::Preparation;
+pub use self::ahead::{Preparation, SHORTEST_TO_MEMORY};
 use super::contents::Contents;
 use super::distance::Distance;
 use super::forecast::Forecast;

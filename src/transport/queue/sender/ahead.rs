@@ -15,7 +15,7 @@ use crate::transport::area::CACHE_LINE;
 const BATCH: u64 = 8;
 /// A shorter payload goes through the caches even to a distant receiver, as stores to memory must be
 /// waited for.
-const SHORTEST_TO_MEMORY: usize = 3000;
+pub const SHORTEST_TO_MEMORY: usize = 3000;
 /// A stream has no time to spare for taking over lines.
 const SHORTEST_STREAMED_TO_MEMORY: usize = 1000;
 
