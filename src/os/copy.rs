@@ -7,7 +7,7 @@ use super::guard::{self, CopyRoutine, Routines, VECTOR_MIN};
 use super::span::Span;
 use crate::error::{Error, Result};
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 /// From here on, writing whole cache lines without fetching them first is worth a slower start.
 const LONG_MIN: usize = 1024;
 
@@ -116,32 +116,6 @@ pub fn copy_part(target: Span, source: Span, total: usize) -> Result<()> {
         ENGINE.routines.vector
     };
     run(routine, target, source)
-}
-
-/// Gets sole ownership of the cache lines of mapped memory, whose contents are lost.
-///
-/// A store to each line does it fastest. Prefetches are dropped once a few are under way, and on some
-/// CPUs do not take a line from those that share it.
-#[inline(always)]
-pub fn take_over(lines: Span) {
-    for offset in (0..lines.len()).step_by(CACHE_LINE) {
-        // SAFETY: the span may be written, and is mapped.
-        unsafe { lines.as_ptr().add(offset).write_volatile(0) };
-    }
-}
-
-/// Reads mapped memory into the caches. Four streams at once bring it a quarter sooner than the one of a
-/// plain copy. Prefetches would be dropped.
-#[inline(always)]
-pub fn pull(lines: Span) {
-    const STREAMS: usize = 4;
-    let each = lines.len() / (STREAMS * CACHE_LINE) * CACHE_LINE;
-    for offset in (0..each).step_by(CACHE_LINE) {
-        for stream in 0..STREAMS {
-            // SAFETY: within the span, which is mapped.
-            unsafe { lines.as_ptr().add(stream * each + offset).read_volatile() };
-        }
-    }
 }
 
 #[inline(always)]

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munlock, munmap};
 use nix::sys::stat::fstat;
 
+use super::copy::CACHE_LINE;
 use super::host::page_size;
 use super::span::Span;
 use crate::error::{During, Error, Result};
@@ -102,6 +103,42 @@ impl Mapping {
     #[inline]
     pub fn records(&self, offset: usize, len: usize) -> Records<'_> {
         Records(self.span().part(offset & !7, len))
+    }
+
+    /// Gets sole ownership of the cache lines of a part of the mapping, whose contents are lost.
+    ///
+    /// A store to each line does it fastest. Prefetches are dropped once a few are under way, and on some
+    /// CPUs do not take a line from those that share it.
+    #[inline(always)]
+    pub fn take_over(&self, lines: Span) {
+        let lines = self.own(lines);
+        for offset in (0..lines.len()).step_by(CACHE_LINE) {
+            // SAFETY: within the mapping, which is writable and cannot fault.
+            unsafe { lines.as_ptr().add(offset).write_volatile(0) };
+        }
+    }
+
+    /// Reads a part of the mapping from memory into the caches. Four streams at once bring it a quarter
+    /// sooner than the one of a plain copy.
+    #[inline(always)]
+    pub fn pull(&self, lines: Span) {
+        const STREAMS: usize = 4;
+        let lines = self.own(lines);
+        let each = lines.len() / (STREAMS * CACHE_LINE) * CACHE_LINE;
+        for offset in (0..each).step_by(CACHE_LINE) {
+            for stream in 0..STREAMS {
+                // SAFETY: within the mapping, which cannot fault.
+                unsafe { lines.as_ptr().add(stream * each + offset).read_volatile() };
+            }
+        }
+    }
+
+    /// # Panics
+    /// Unless `part` lies in the mapping.
+    #[inline(always)]
+    fn own(&self, part: Span) -> Span<'_> {
+        let offset = part.address().wrapping_sub(self.span().address());
+        self.span().part(offset as usize, part.len())
     }
 
     /// The 32-bit word at a byte offset, which is rounded down to a multiple of 4.

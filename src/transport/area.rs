@@ -11,7 +11,8 @@ pub use {
     std::sync::atomic::{AtomicU64, fence},
 };
 
-pub const CACHE_LINE: usize = 64;
+pub use crate::os::copy::CACHE_LINE;
+
 /// Words that different processes write are this far apart, as CPUs fetch lines in pairs.
 pub const APART: usize = 2 * CACHE_LINE;
 
@@ -82,6 +83,14 @@ mod model {
 
         pub fn records(&self, start: usize, _len: usize) -> Records<'_> {
             Records { area: self, start }
+        }
+
+        pub fn take_over(&self, lines: Span) {
+            self.0.0.take_over(lines);
+        }
+
+        pub fn pull(&self, lines: Span) {
+            self.0.0.pull(lines);
         }
 
         pub fn span(&self) -> Span<'_> {

@@ -14,7 +14,7 @@ use super::wireup;
 use crate::os::copy::copy;
 use crate::os::span::Span;
 use crate::transport::queue::{
-    Contents, Draft, MAX_INLINE, MAX_MESSAGE, Message, Parts, SHORTEST_TO_MEMORY,
+    Contents, Draft, MAX_INLINE, MAX_MESSAGE, Message, Parts, SHORTEST_UNCACHED,
 };
 
 /// In a label, beside the handler's id: the handler may want to keep the message.
@@ -282,9 +282,14 @@ impl<F: Contents> Contents for LongPack<'_, F> {
     /// A second copy, in our own cache, costs far less than the callback's stores to distant lines.
     #[inline(never)]
     fn stream(self, lines: Span, skew: usize) -> crate::Result<usize> {
-        self.ep.iface().state.with_bounce(|buffer| {
-            let len = self.fill.write(buffer)?.min(lines.len() - skew);
-            Parts(std::iter::once(buffer.part(0, len))).stream(lines, skew)
+        self.ep.iface().state.with_bounce(MAX_MESSAGE, |buffer| {
+            let len = self.fill.write(buffer)?.min(MAX_MESSAGE);
+            let packed = Parts(std::iter::once(buffer.part(0, len)));
+            if len < SHORTEST_UNCACHED {
+                packed.write(lines.part(skew, len))
+            } else {
+                packed.stream(lines, skew)
+            }
         })
     }
 }
@@ -312,7 +317,7 @@ unsafe extern "C" fn am_bcopy(
             send(ep, draft, fill)
         };
         match sent {
-            Ok(SHORTEST_TO_MEMORY..) => likely_long.set(LIKELY_LONG_PACKS),
+            Ok(SHORTEST_UNCACHED..) => likely_long.set(LIKELY_LONG_PACKS),
             Ok(_) => likely_long.set(likely_long.get().saturating_sub(1)),
             Err(_) => {}
         }

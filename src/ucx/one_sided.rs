@@ -147,7 +147,7 @@ unsafe extern "C" fn put_bcopy(
             count_direct(ep, len);
             return Ok(len);
         }
-        ep.iface().state.with_bounce(|buffer| {
+        ep.iface().state.with_bounce(MAX_BCOPY, |buffer| {
             let len = pack_into(buffer);
             copy(ep, rkey, Direction::Put, buffer.part(0, len), remote).map(|()| len)
         })
@@ -174,7 +174,7 @@ unsafe extern "C" fn get_bcopy(
             count_direct(ep, len);
             return Ok(());
         }
-        ep.iface().state.with_bounce(|buffer| {
+        ep.iface().state.with_bounce(MAX_BCOPY, |buffer| {
             copy(ep, rkey, Direction::Get, buffer.part(0, len), remote)
                 .map(|()| unpack_from(buffer))
         })

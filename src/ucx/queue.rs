@@ -184,10 +184,10 @@ impl Ep<QueueDomain> {
 
 impl QueueDomain {
     /// Lends private memory, for a callback that is not to be given the shared.
-    pub fn with_bounce<T>(&self, work: impl FnOnce(Span) -> T) -> T {
+    pub fn with_bounce<T>(&self, len: usize, work: impl FnOnce(Span) -> T) -> T {
         let mut buffer = self.bounce.take();
-        buffer.resize(one_sided::MAX_BCOPY, 0);
-        let outcome = work(Span::of_mut(&mut buffer));
+        buffer.resize(len.max(buffer.len()), 0);
+        let outcome = work(Span::of_mut(&mut buffer[..len]));
         self.bounce.set(buffer);
         outcome
     }
@@ -276,7 +276,7 @@ impl Domain for QueueDomain {
             receiver: Receiver::new(mapping.into(), geometry, process.id.token, 0),
             access: Access::new(process),
             descriptors: Descriptors::new(params)?,
-            bounce: Cell::default(),
+            bounce: Cell::new(Vec::with_capacity(one_sided::MAX_BCOPY)),
             to_prepare: Cell::new(None),
             idle_polls_to_prepare: Cell::new(0),
             reviewed: RefCell::new(Vec::with_capacity(256)),

@@ -4,6 +4,9 @@ use crate::error::Result;
 use crate::os::copy;
 use crate::os::span::Span;
 
+/// Stores to memory must be waited for, so nothing shorter is written past the caches.
+pub const SHORTEST_UNCACHED: usize = 1000;
+
 /// Each method returns the length that it wrote.
 pub trait Contents: Sized {
     /// Whether [`Self::stream`] goes past the caches.
@@ -11,7 +14,7 @@ pub trait Contents: Sized {
 
     fn write(self, buffer: Span) -> Result<usize>;
 
-    /// As [`copy::stream`].
+    /// As [`copy::stream`], unless they turn out to be below [`SHORTEST_UNCACHED`].
     fn stream(self, lines: Span, skew: usize) -> Result<usize> {
         self.write(lines.part(skew, lines.len() - skew))
     }

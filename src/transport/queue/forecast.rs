@@ -100,3 +100,31 @@ impl Forecast {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    /// How far into the ring short bursts go, if every `period`th comes unprepared.
+    fn reach(period: usize) -> usize {
+        let (forecast, ring) = (Forecast::default(), Ring::default());
+        ring.restart(2 << 20, 0);
+        let (mut tail, mut reach) = (0, 0);
+        for burst in 1..2000 {
+            let position = ring.room(4096, || tail).unwrap();
+            ring.advance(position, 4096);
+            forecast.note(true, 4096);
+            (tail, reach) = (ring.head() as u64, reach.max(position));
+            if burst % period != 0 {
+                forecast.next(&ring, usize::MAX, || tail);
+            }
+        }
+        reach
+    }
+
+    #[test]
+    fn only_bursts_that_often_come_unprepared_take_the_long_way() {
+        assert!(reach(100) < 100 << 10);
+        assert!(reach(4) > 2000 << 10);
+    }
+}

@@ -105,7 +105,7 @@ impl Offsets {
 
 /// A mapped mailbox. Its geometry is read once, so later damage cannot lead outside it.
 pub struct Mailbox {
-    area: Area,
+    pub area: Area,
     pub geometry: Geometry,
     at: Offsets,
     /// The bytes of one lane's slots.
@@ -279,6 +279,12 @@ impl Mailbox {
 
     pub fn cell_owner(&self, cell: usize) -> &AtomicU64 {
         self.area.word(self.at.cell_owners + 8 * cell)
+    }
+
+    /// All of a large cell: its header word, and from 8 bytes on its payload.
+    pub fn cell_lines(&self, cell: usize) -> Span<'_> {
+        let start = self.at.large_cells + (cell - self.small_cells()) * LARGE_CELL;
+        self.area.span().part(start, LARGE_CELL)
     }
 
     pub fn cell(&self, cell: usize) -> (&AtomicU64, Span<'_>) {

@@ -21,7 +21,7 @@ mod sender;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub use contents::{Contents, Parts};
+pub use contents::{Contents, Parts, SHORTEST_UNCACHED};
 pub use layout::{Geometry, MAX_INLINE, MAX_MESSAGE};
 pub use receiver::{Message, Receiver};
-pub use sender::{Draft, Full, Preparation, SHORTEST_TO_MEMORY, Sender};
+pub use sender::{Draft, Full, Preparation, Sender};

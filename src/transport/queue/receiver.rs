@@ -269,6 +269,7 @@ impl Receiver {
             let number = self.tails[lane].get();
             self.deliver_from_lane(lane, number, first, false, handle);
             self.tails[lane].set(number.wrapping_add(1));
+            self.in_fragments.set(first.len() == MAX_MESSAGE);
         }
         // Pairs with the acquire in `Sender::has_slot`.
         self.mailbox
@@ -284,27 +285,30 @@ impl Receiver {
     fn drain_stream(&self, lane: usize, handle: &impl Fn(Message)) -> usize {
         let lane = lane % self.tails.len();
         let (slots, start) = (self.mailbox.slots(lane), self.tails[lane].get());
-        let (mut count, mut end) = (start, start.wrapping_add(BATCH));
+        // A last fragment may end a wait. What follows it would find no receive, and cost a copy.
+        let mut most = if self.in_fragments.get() { 1 } else { BATCH };
+        let (mut taken, mut fragments_end) = (0, u64::MAX);
         self.expected.take();
-        while count != end {
+        while taken < most {
+            let count = start.wrapping_add(taken);
             let (word, inline) = slots.get(count);
             let header = read_header(word);
             if header.is_short_number(count) {
                 deliver(header, inline, handle);
             } else if header.is_number(count) {
-                let follows_fragment = self.in_fragments.take();
                 self.deliver_from_stream(lane, count, header, handle);
-                // The last fragment may end a wait. What follows would find no receive, and cost a copy.
-                if follows_fragment && header.len() < MAX_MESSAGE {
-                    end = count.wrapping_add(1);
+                if header.len() == MAX_MESSAGE {
+                    fragments_end = taken + 1;
+                    most = BATCH.min(fragments_end + 1);
                 }
             } else {
                 break;
             }
-            count = count.wrapping_add(1);
+            taken += 1;
         }
-        self.tails[lane].set(count);
-        count.wrapping_sub(start) as usize
+        self.in_fragments.set(taken == fragments_end);
+        self.tails[lane].set(start.wrapping_add(taken));
+        taken as usize
     }
 
     #[inline(never)]
@@ -341,7 +345,6 @@ impl Receiver {
                     self.fetch_if_uncached(lane, count, buffer, header.len());
                 }
                 deliver(header, buffer, handle);
-                self.in_fragments.set(header.len() == MAX_MESSAGE);
                 let end = ring::end_of(position, header.len());
                 // Pairs with the acquire in `Sender::read_ring_tail`.
                 self.mailbox.ring_tail(lane).store(end as u64, Release);

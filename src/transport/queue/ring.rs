@@ -104,10 +104,13 @@ impl Ring {
     /// The same for payloads that go past the caches, which a long ring only slows. Not while the receiver
     /// is far behind, as the sender may then need all of the ring.
     #[inline(always)]
-    pub fn rewind_uncached(&self) {
+    pub fn rewind_uncached(&self, read_tail: impl FnOnce() -> u64) {
         let head = self.head.get();
-        if head >= UNCACHED_PART && (UNCACHED_PART / 2..=head).contains(&self.tail.get()) {
-            self.head.set(self.len.get());
+        if head >= UNCACHED_PART {
+            self.set_tail(read_tail());
+            if (UNCACHED_PART / 2..=head).contains(&self.tail.get()) {
+                self.head.set(self.len.get());
+            }
         }
     }
 
@@ -120,5 +123,54 @@ impl Ring {
     #[inline(always)]
     fn within(&self, position: u64) -> usize {
         (position as usize).min(self.len.get()) & !(CACHE_LINE - 1)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    /// Sends to a receiver that is `lag` messages behind. Returns how far into the ring they went.
+    fn reach_uncached(lag: usize) -> usize {
+        let (ring, mut random) = (Ring::default(), fastrand::Rng::with_seed(1));
+        let (mut unread, mut tail, mut reach) = (VecDeque::new(), 0, 0);
+        ring.restart(2 << 20, 0);
+        for _ in 0..5000 {
+            let len = random.usize(MAX_MESSAGE - 2000..=MAX_MESSAGE);
+            let position = ring.room(len, || tail).expect("there is room");
+            ring.advance(position, len);
+            ring.rewind_uncached(|| tail);
+            reach = reach.max(position + len);
+            unread.push_back(end_of(position, len) as u64);
+            if unread.len() > lag {
+                tail = unread.pop_front().unwrap();
+            }
+        }
+        reach
+    }
+
+    #[test]
+    fn uncached_payloads_keep_to_the_start_without_running_out_of_room() {
+        for lag in [0, 1, 5] {
+            assert!(
+                reach_uncached(lag) < UNCACHED_PART + 2 * MAX_MESSAGE,
+                "{lag}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_receiver_that_has_read_nothing_leaves_the_whole_ring() {
+        let ring = Ring::default();
+        ring.restart(2 << 20, 0);
+        let mut sent = 0;
+        while let Some(position) = ring.room(4096, || 0) {
+            ring.advance(position, 4096);
+            ring.rewind_uncached(|| 0);
+            sent += 1;
+        }
+        assert_eq!(sent, 512);
     }
 }

@@ -7,8 +7,9 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-pub use self::ahead::{Preparation, SHORTEST_TO_MEMORY};
-use super::contents::Contents;
+pub use self::ahead::Preparation;
+use self::claims::Filled;
+use super::contents::{Contents, SHORTEST_UNCACHED};
 use super::distance::Distance;
 use super::forecast::Forecast;
 use super::layout::{
@@ -165,8 +166,8 @@ impl Sender {
         };
         let position = self.ring_room(skew + capacity).ok_or(Full)? + skew;
         let buffer = self.mailbox.ring(lane).part(position, capacity);
-        let past_caches = C::CAN_STREAM && self.memory_is_sooner(pace, capacity);
-        let written = if past_caches {
+        let streams = C::CAN_STREAM && self.memory_is_sooner(pace, capacity);
+        let written = if streams {
             let lines = (skew + capacity).next_multiple_of(CACHE_LINE);
             contents.stream(self.mailbox.ring(lane).part(position - skew, lines), skew)
         } else {
@@ -179,6 +180,7 @@ impl Sender {
             Ok(len) => len.min(capacity),
             Err(error) => return Ok(Err(error)),
         };
+        let past_caches = streams && len >= SHORTEST_UNCACHED;
         if len >= SHORTEST_HINTED {
             let hint = self.mailbox.uncached_hint(lane, self.head.get());
             hint.store(past_caches.into(), Relaxed);
@@ -202,22 +204,27 @@ impl Sender {
     /// For a lane that has no ring.
     #[inline(never)]
     fn send_beside_slot(&self, pace: &Pace, draft: Draft, contents: impl Contents) -> Outcome {
-        let cell = self.claim_cell(draft.capacity).ok_or(Full)?;
-        let buffer = self.mailbox.cell(cell).1.part(0, draft.capacity);
-        let sent = match contents.write(buffer) {
-            Ok(len @ ..=MAX_INLINE) => self.move_to_slot(pace, draft.label, buffer.part(0, len)),
-            Ok(len) => {
-                let len = len.min(draft.capacity);
-                self.publish(Place::Cell, draft.label, len, cell);
-                if self.advance(pace) {
-                    self.keep_ahead(0, 0);
-                }
-                return Ok(Ok(self.sent(len)));
-            }
-            Err(error) => Err(error),
+        let Filled {
+            cell,
+            len,
+            past_caches,
+        } = match self.fill_cell(pace, draft, contents)? {
+            Ok(filled) => filled,
+            Err(error) => return Ok(Err(error)),
         };
-        self.mailbox.cell_owner(cell).store(0, Release);
-        Ok(sent)
+        if len <= MAX_INLINE {
+            let sent = self.move_to_slot(pace, draft.label, self.mailbox.cell(cell).1.part(0, len));
+            self.mailbox.cell_owner(cell).store(0, Release);
+            return Ok(sent);
+        }
+        self.publish(Place::Cell, draft.label, len, cell);
+        if self.advance(pace) {
+            self.keep_ahead(0, 0);
+        }
+        Ok(Ok(Sent {
+            past_caches,
+            ..self.sent(len)
+        }))
     }
 
     /// A message that turned out small reaches the receiver sooner in the slot.

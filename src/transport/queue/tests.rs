@@ -439,8 +439,15 @@ fn a_stream_takes_over_only_what_has_been_read() {
 #[test]
 fn only_long_messages_to_a_distant_receiver_go_past_the_caches() {
     let mut random = fastrand::Rng::with_seed(12);
-    let checker = Checker::new(USUAL, 0);
-    let mut talkers = [0, 1].map(|index| checker.talker(index));
+    // Of these senders, some have a ring, some only a lane, and some neither.
+    let checker = Checker::new(
+        Geometry {
+            lanes: WIDE_LANES + 2,
+            ..USUAL
+        },
+        0,
+    );
+    let mut talkers = [0, 1, 2, 3, 4, 5, 6].map(|index| checker.talker(index));
     talkers
         .iter_mut()
         .for_each(|talker| talker.take_a_lane(&checker));
@@ -451,33 +458,70 @@ fn only_long_messages_to_a_distant_receiver_go_past_the_caches() {
             assert!(checker.has_all_of(talker));
             std::mem::take(&mut talker.past_caches)
         });
-        assert_eq!(past_caches, [0, expected], "{len} bytes");
+        assert_eq!(
+            past_caches,
+            [0, expected, 0, expected, 0, expected, 0],
+            "{len} bytes"
+        );
     }
 }
 
 #[test]
-fn a_ring_that_is_kept_short_never_runs_out_of_room() {
+fn a_stream_that_fills_its_ring_takes_over_no_unread_payload() {
     let mut random = fastrand::Rng::with_seed(13);
-    let checker = Checker::new(USUAL, 0);
+    let checker = Checker::new(
+        Geometry {
+            slots: 4096,
+            ..USUAL
+        },
+        0,
+    );
     let mut talker = checker.talker(1);
     talker.take_a_lane(&checker);
-    for _ in 0..600 {
-        let (count, len) = (random.usize(1..=3), random.usize(3000..=MAX_MESSAGE));
-        assert_eq!(burst(&mut talker, count, len, &mut random), count);
-        checker.drain();
+    for _ in 0..100 {
+        let len = random.usize(MAX_INLINE + 1..900);
+        while talker.try_send(len, len, random.u64(..)) {}
+        assert!(talker.sender.has_slot_at_hand(), "the ring is what is full");
+        assert!(checker.poll() > 0);
     }
-    assert!(checker.has_all_of(&talker) && talker.past_caches > 600);
+    checker.drain();
+    assert!(checker.has_all_of(&talker));
+}
+
+#[test]
+fn a_message_that_faults_on_its_way_past_the_caches_is_not_sent() {
+    crate::os::guard::install();
+    let len = crate::os::host::page_size();
+    let file = tempfile::tempfile().unwrap();
+    file.set_len(len as u64).unwrap();
+    let shrunk = crate::os::mapping::Mapping::new(&file, 0, len).unwrap();
+    file.set_len(0).unwrap();
+    for lanes in [0, 1] {
+        let checker = Checker::new(Geometry { lanes, ..SMALLEST }, 0);
+        let mut talker = checker.talker(1);
+        talker.take_a_lane(&checker);
+        let draft = Draft {
+            label: 1,
+            capacity: 4000,
+            origin: 0,
+        };
+        let parts = Parts(std::iter::once(shrunk.span().part(0, 4000)));
+        let outcome = talker.sender.send(&talker.pace, draft, parts);
+        assert!(matches!(outcome, Ok(Err(Error::Fault))) && checker.poll() == 0);
+        assert!(talker.try_send(4000, 4000, 0) && checker.poll() == 1);
+        assert_eq!(talker.past_caches, 1);
+    }
 }
 
 #[test]
 fn a_poll_ends_with_the_last_fragment_of_a_message() {
-    for fragments in 3..6 {
+    for (fragments, last) in (3..6).flat_map(|fragments| [(fragments, 8), (fragments, 500)]) {
         let checker = Checker::new(USUAL, 0);
         let mut talker = checker.talker(0);
         talker.take_a_lane(&checker);
         for _ in 0..2 {
             (1..fragments).for_each(|_| assert!(talker.try_send(MAX_MESSAGE, MAX_MESSAGE, 0)));
-            assert!(talker.try_send(500, 500, 0));
+            assert!(talker.try_send(last, last, 0));
         }
         assert_eq!([checker.poll(), checker.poll()], [fragments; 2]);
     }

@@ -9,7 +9,6 @@ use super::super::layout::Header;
 use super::super::pace::{ESCORTED, Lines, STREAMED_EARLY};
 use super::super::ring;
 use super::Receiver;
-use crate::os::copy;
 use crate::os::span::Span;
 use crate::transport::area::CACHE_LINE;
 
@@ -21,7 +20,9 @@ impl Receiver {
     #[inline(never)]
     pub(super) fn fetch_if_uncached(&self, lane: usize, count: u64, buffer: Span, len: usize) {
         if self.mailbox.uncached_hint(lane, count).load(Relaxed) == 1 {
-            copy::pull(buffer.part(0, len.min(buffer.len())));
+            self.mailbox
+                .area
+                .pull(buffer.part(0, len.min(buffer.len())));
         }
     }
 

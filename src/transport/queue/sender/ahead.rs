@@ -3,21 +3,19 @@
 //! The receiver has them from the last lap. Only free lines are written here, so nothing but speed
 //! depends on it.
 
+use super::super::contents::SHORTEST_UNCACHED;
 use super::super::forecast::Next;
-use super::super::layout::{MAX_INLINE, MAX_MESSAGE};
+use super::super::layout::{MAX_INLINE, MAX_MESSAGE, WIDE_LANES};
 use super::super::pace::{ESCORTED, Lines, Pace, STREAMED_EARLY};
 use super::super::ring;
-use super::Sender;
-use crate::os::copy;
+use super::{NO_LANE, Sender};
 use crate::transport::area::CACHE_LINE;
 
 /// A stream takes over the lines of so many messages at once, as their trips then overlap.
 const BATCH: u64 = 8;
-/// A shorter payload goes through the caches even to a distant receiver, as stores to memory must be
-/// waited for.
-pub const SHORTEST_TO_MEMORY: usize = 3000;
-/// A stream has no time to spare for taking over lines.
-const SHORTEST_STREAMED_TO_MEMORY: usize = 1000;
+/// A shorter payload goes through the caches even to a distant receiver, unless it is in a stream,
+/// which has no time to spare for taking over lines.
+const SHORTEST_TO_MEMORY: usize = 3000;
 
 /// How far [`Sender::prepare`] has come.
 #[derive(Debug, PartialEq, Eq)]
@@ -34,7 +32,7 @@ impl Sender {
     #[inline(always)]
     pub(super) fn memory_is_sooner(&self, pace: &Pace, len: usize) -> bool {
         let shortest = if pace.would_stream(&self.run) {
-            SHORTEST_STREAMED_TO_MEMORY
+            SHORTEST_UNCACHED
         } else {
             SHORTEST_TO_MEMORY
         };
@@ -43,9 +41,23 @@ impl Sender {
 
     #[inline(always)]
     fn is_far(&self) -> bool {
-        self.distance
-            .sample(|| self.ring.set_tail(self.read_ring_tail()));
+        self.distance.sample(|| self.has_read_more());
         self.distance.is_far()
+    }
+
+    /// Loads a word that the receiver writes as it reads our messages. Returns whether it has.
+    #[inline(always)]
+    fn has_read_more(&self) -> bool {
+        match self.lane.get() {
+            NO_LANE => self.last_cell.get().is_some() && !self.is_unheard(),
+            lane => {
+                let limit = self.limit.get();
+                self.has_slot(lane);
+                // The two tails share a line, which a look at either has brought here.
+                let moved = lane >= WIDE_LANES || self.ring.set_tail(self.read_ring_tail());
+                moved && self.limit.get() != limit
+            }
+        }
     }
 
     /// After a payload that went past the caches.
@@ -53,7 +65,7 @@ impl Sender {
     pub(super) fn follow_up_memory(&self, streaming: bool) {
         self.forecast.forget();
         if !self.run.is_long() {
-            self.ring.rewind_uncached();
+            self.ring.rewind_uncached(|| self.read_ring_tail());
         }
         if streaming {
             self.keep_ahead(0, 0);
@@ -71,7 +83,9 @@ impl Sender {
             let lane = self.lane.get();
             self.ring.rewind_for(extent);
             if let Some(position) = self.ring_room(extent) {
-                copy::take_over(self.mailbox.ring(lane).part(position, extent));
+                self.mailbox
+                    .area
+                    .take_over(self.mailbox.ring(lane).part(position, extent));
             }
             let start = self.mailbox.ring_address(lane) + self.ring.head();
             self.expect_reply(pace, 0, Lines { start, len: extent });
@@ -118,7 +132,9 @@ impl Sender {
                     .ring
                     .room_after(position, extent, || self.read_ring_tail())
             {
-                copy::take_over(self.mailbox.ring(lane).part(start, extent));
+                self.mailbox
+                    .area
+                    .take_over(self.mailbox.ring(lane).part(start, extent));
                 position = ring::end_of(start, extent);
             }
         }
@@ -129,9 +145,9 @@ impl Sender {
     fn take_over_slot(&self, count: u64, len: usize) {
         if count != self.limit.get() {
             let (_, inline) = self.mailbox.slot(self.lane.get(), count);
-            copy::take_over(inline.part(0, 1));
+            self.mailbox.area.take_over(inline.part(0, 1));
             if 8 + len > CACHE_LINE {
-                copy::take_over(inline.part(MAX_INLINE - 1, 1));
+                self.mailbox.area.take_over(inline.part(MAX_INLINE - 1, 1));
             }
         }
     }
@@ -158,7 +174,9 @@ impl Sender {
                 len,
                 is_last,
             } => {
-                copy::take_over(self.mailbox.ring(lane).part(position, len));
+                self.mailbox
+                    .area
+                    .take_over(self.mailbox.ring(lane).part(position, len));
                 if is_last {
                     Preparation::Finished
                 } else {

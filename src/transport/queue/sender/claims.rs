@@ -2,16 +2,24 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::super::contents::SHORTEST_UNCACHED;
 use super::super::layout::{
     Header, LANE_RETURNED, MAX_SMALL_CELL, Place, RETURNED, STACK_TOP, STARVED, WIDE_LANES,
 };
 use super::{Contents, Draft, Full, NO_LANE, Outcome, Pace, Sender, Sent};
+use crate::error::Result;
 use crate::transport::area::AtomicU64;
 
 /// A sender looks for a lane at every so many messages that it sends without one.
 const LEASE_AFTER: u32 = if cfg!(loom) { 1 } else { 16 };
 /// Unless its worker has received this many cells meanwhile: then it talks to too many peers for lanes.
 const LEASE_CROWD: u32 = 40 * LEASE_AFTER;
+
+pub(super) struct Filled {
+    pub cell: usize,
+    pub len: usize,
+    pub past_caches: bool,
+}
 
 impl Sender {
     /// Whether the last message that went by a cell has yet to be handled.
@@ -71,7 +79,7 @@ impl Sender {
     }
 
     /// The lowest free one, so that a quiet mailbox touches few pages.
-    pub(super) fn claim_cell(&self, capacity: usize) -> Option<usize> {
+    fn claim_cell(&self, capacity: usize) -> Option<usize> {
         let first = if capacity <= MAX_SMALL_CELL {
             0
         } else {
@@ -88,6 +96,32 @@ impl Sender {
                 .is_ok()
     }
 
+    /// Claims a cell and writes the contents to it. If they cannot be written, it is freed again.
+    #[inline(always)]
+    pub(super) fn fill_cell<C: Contents>(
+        &self,
+        pace: &Pace,
+        draft: Draft,
+        contents: C,
+    ) -> std::result::Result<Result<Filled>, Full> {
+        // The claim would fetch the line by which the distance is timed.
+        let streams = C::CAN_STREAM && self.memory_is_sooner(pace, draft.capacity);
+        let cell = self.claim_cell(draft.capacity).ok_or(Full)?;
+        let written = if streams {
+            contents.stream(self.mailbox.cell_lines(cell), 8)
+        } else {
+            contents.write(self.mailbox.cell(cell).1.part(0, draft.capacity))
+        };
+        if written.is_err() {
+            self.mailbox.cell_owner(cell).store(0, Release);
+        }
+        Ok(written.map(|len| Filled {
+            cell,
+            len: len.min(draft.capacity),
+            past_caches: streams && len >= SHORTEST_UNCACHED,
+        }))
+    }
+
     #[inline(never)]
     pub(super) fn send_in_cell(
         &self,
@@ -95,15 +129,15 @@ impl Sender {
         draft: Draft,
         contents: impl Contents,
     ) -> Outcome {
-        let cell = self.claim_cell(draft.capacity).ok_or(Full)?;
-        let (word, payload) = self.mailbox.cell(cell);
-        let len = match contents.write(payload.part(0, draft.capacity)) {
-            Ok(len) => len.min(draft.capacity),
-            Err(error) => {
-                self.mailbox.cell_owner(cell).store(0, Release);
-                return Ok(Err(error));
-            }
+        let Filled {
+            cell,
+            len,
+            past_caches,
+        } = match self.fill_cell(pace, draft, contents)? {
+            Ok(filled) => filled,
+            Err(error) => return Ok(Err(error)),
         };
+        let (word, _) = self.mailbox.cell(cell);
         self.last_cell.set(Some(cell));
         let needs_review = !self.under_review.replace(true);
         // The receiver starts on the lane when it gets this message, which keeps the order.
@@ -132,7 +166,7 @@ impl Sender {
             must_wake: self.sees_new_nap(),
             needs_review,
             worth_preparing: false,
-            past_caches: false,
+            past_caches,
         }))
     }
 
