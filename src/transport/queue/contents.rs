@@ -5,7 +5,7 @@ use crate::os::copy;
 use crate::os::span::Span;
 
 /// Stores to memory must be waited for, so nothing shorter is written past the caches.
-pub const SHORTEST_UNCACHED: usize = 1000;
+pub const SHORTEST_UNCACHED: usize = 1500;
 
 /// Each method returns the length that it wrote.
 pub trait Contents: Sized {

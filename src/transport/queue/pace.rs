@@ -7,13 +7,14 @@
 use std::cell::Cell;
 
 use super::hush::Hush;
+use super::layout::Mailbox;
 use crate::os::guard;
-use crate::transport::area::CACHE_LINE;
+use crate::transport::area::{AtomicU64, CACHE_LINE};
 
 /// A payload of up to this many bytes travels together with its slot, or its first part does.
 pub const ESCORTED: usize = (2 << 10) + 128;
 /// In a stream, a payload of up to this many bytes is fetched early, by both ends.
-pub const STREAMED_EARLY: usize = 1280;
+pub const STREAMED_EARLY: usize = 1536;
 /// More than so many messages one way, with none the other way, are a stream.
 const CONVERSATION: u32 = 2;
 
@@ -28,6 +29,20 @@ impl Lines {
     #[inline(always)]
     pub fn one(start: usize) -> Self {
         Self { start, len: 1 }
+    }
+
+    #[inline(always)]
+    pub fn of(word: &AtomicU64) -> Self {
+        Self::one(std::ptr::from_ref(word).addr())
+    }
+
+    /// A cell's header, and the first `len` bytes of its payload.
+    #[inline(always)]
+    pub fn of_cell(mailbox: &Mailbox, cell: usize, len: usize) -> Self {
+        Self {
+            start: mailbox.cell(cell).1.address() as usize - 8,
+            len: 8 + len,
+        }
     }
 
     #[inline(always)]
@@ -70,10 +85,11 @@ impl Pace {
         self.received_in_cells.get()
     }
 
-    pub(super) fn receive_cell(&self) {
+    /// As [`Self::receive`].
+    pub(super) fn receive_cell(&self) -> bool {
         self.received_in_cells
             .set(self.received_in_cells().wrapping_add(1));
-        self.receive();
+        self.receive()
     }
 
     /// Notes a message, and starts on the lines of the reply. Returns whether this is a stream.

@@ -295,6 +295,9 @@ impl Receiver {
             let header = read_header(word);
             if header.is_short_number(count) {
                 deliver(header, inline, handle);
+            } else if header.is_number(count) && header.place() == Place::Inline {
+                early::fetch_long_slots(inline, slots.get(count.wrapping_add(1)).1);
+                deliver(header, inline, handle);
             } else if header.is_number(count) {
                 self.deliver_from_stream(lane, count, header, handle);
                 if header.len() == MAX_MESSAGE {
@@ -334,7 +337,7 @@ impl Receiver {
         let position = header.position();
         match header.place() {
             Place::Inline => {
-                self.fetch_for_slot(lane, count, header.len(), streaming);
+                self.fetch_for_slot(lane, count, header.len());
                 deliver(header, self.mailbox.slot(lane, count).1, handle);
             }
             Place::Ring if lane < WIDE_LANES && position < self.mailbox.ring(lane).len() => {
@@ -349,16 +352,17 @@ impl Receiver {
                 // Pairs with the acquire in `Sender::read_ring_tail`.
                 self.mailbox.ring_tail(lane).store(end as u64, Release);
             }
-            _ => self.deliver_from_cell(header, handle),
+            _ => self.deliver_from_cell(header, streaming, handle),
         }
     }
 
     #[inline(never)]
-    fn deliver_from_cell(&self, header: Header, handle: &impl Fn(Message)) {
+    fn deliver_from_cell(&self, header: Header, streaming: bool, handle: &impl Fn(Message)) {
         let cell = header.position();
         if header.place() != Place::Cell || cell >= self.mailbox.cells() {
             return corrupt();
         }
+        self.fetch_for_cell(cell, header.len(), streaming);
         deliver(header, self.mailbox.cell(cell).1, handle);
         self.mailbox.cell_owner(cell).store(0, Release);
     }

@@ -70,6 +70,7 @@ pub struct Sender {
     distance: Distance,
     witness: Witness,
     last_cell: Cell<Option<usize>>,
+    cell_turn: Cell<u32>,
     under_review: Cell<bool>,
     head_at_review: Cell<u64>,
     laneless_sends: Cell<u32>,
@@ -91,6 +92,7 @@ impl Sender {
             distance: Distance::new(distant),
             witness,
             last_cell: Cell::new(None),
+            cell_turn: Cell::new(0),
             under_review: Cell::new(false),
             head_at_review: Cell::new(0),
             laneless_sends: Cell::new(0),
@@ -220,6 +222,8 @@ impl Sender {
         self.publish(Place::Cell, draft.label, len, cell);
         if self.advance(pace) {
             self.keep_ahead(0, 0);
+        } else {
+            self.follow_up_cell(pace, draft.capacity, if past_caches { 0 } else { len });
         }
         Ok(Ok(Sent {
             past_caches,

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use super::super::layout::{Header, LANE_RETURNED, RETURNED, STACK_TOP, STARVED};
+use super::super::pace::Lines;
 use super::{Message, Receiver, corrupt, deliver, members};
 use crate::os::witness::Witness;
 
@@ -13,6 +14,11 @@ const SEARCH_INTERVAL: Duration = Duration::from_millis(50);
 impl Receiver {
     #[inline(never)]
     pub(super) fn poll_cells(&self, handle: &impl Fn(Message)) -> usize {
+        let top = (self.mailbox.stack().load(Relaxed) & STACK_TOP) as usize;
+        if (1..=self.mailbox.cells()).contains(&top) {
+            // It travels while the swap gets its own line.
+            Lines::of_cell(&self.mailbox, top - 1, 0).read();
+        }
         // Pairs with the releases in `Sender::send_in_cell` and `Sender::return_lane`.
         let stack = self.mailbox.stack().swap(0, Acquire);
         let mut count = self.deliver_cells(stack, handle);
@@ -43,7 +49,8 @@ impl Receiver {
         for cell in batch.iter().rev().map(|&cell| usize::from(cell)) {
             let (header, buffer) = mailbox.cell(cell);
             let header = Header(header.load(Relaxed));
-            self.pace.receive_cell();
+            let streaming = self.pace.receive_cell();
+            self.fetch_for_cell(cell, header.len(), streaming);
             deliver(header, buffer, handle);
             // Pairs with the acquire in `Sender::claim`.
             mailbox.cell_owner(cell).store(0, Release);

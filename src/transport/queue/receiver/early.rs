@@ -26,27 +26,25 @@ impl Receiver {
         }
     }
 
+    /// In a conversation.
     #[inline(always)]
-    pub(super) fn fetch_for_slot(&self, lane: usize, count: u64, len: usize, streaming: bool) {
+    pub(super) fn fetch_for_slot(&self, lane: usize, count: u64, len: usize) {
         let second_line = |count| Lines::one(self.mailbox.slot_address(lane, count) + CACHE_LINE);
         let mut next = Lines::default();
         if 8 + len > CACHE_LINE {
             second_line(count).read();
             next = second_line(count.wrapping_add(1));
         }
-        if streaming {
-            next.read();
-        } else {
-            self.expected.set(next);
-        }
+        self.expected.set(next);
     }
 
     #[inline(always)]
     pub(super) fn fetch_for_ring(&self, lane: usize, count: u64, header: Header, streaming: bool) {
         let (position, len) = (header.position(), header.len());
+        let early = if streaming { len } else { len.min(EARLY_BYTES) };
         let lines = |position: usize| Lines {
             start: self.mailbox.ring_address(lane) + position,
-            len: len.min(EARLY_BYTES),
+            len: early,
         };
         let (this, next) = (lines(position), lines(ring::end_of(position, len)));
         if !streaming {
@@ -63,5 +61,23 @@ impl Receiver {
             Lines::one(self.mailbox.slot_address(lane, count.wrapping_add(1))).read();
             next.read();
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn fetch_for_cell(&self, cell: usize, len: usize, streaming: bool) {
+        Lines::of_cell(&self.mailbox, cell, len.min(EARLY_BYTES)).read();
+        // Freeing the cell would otherwise hold up the reply's stores.
+        if !streaming {
+            Lines::of(self.mailbox.cell_owner(cell)).own();
+        }
+    }
+}
+
+/// In a stream whose messages take both lines of their slots, given the payloads of this one and the next.
+#[inline(always)]
+pub(super) fn fetch_long_slots(this: Span, next: Span) {
+    let (this, next) = (this.address() as usize, next.address() as usize);
+    for line in [this + CACHE_LINE, next, next + CACHE_LINE] {
+        Lines::one(line).read();
     }
 }

@@ -95,6 +95,17 @@ impl Sender {
         self.forecast.note(self.run.has_just_begun(), extent)
     }
 
+    /// In a conversation, after a payload of which `cached` bytes went through the caches to a cell. The
+    /// next cell is not ours yet, so its lines can only be prefetched.
+    #[inline(always)]
+    pub(super) fn follow_up_cell(&self, pace: &Pace, capacity: usize, cached: usize) {
+        let next = self.next_cell(capacity);
+        if cached > 0 {
+            Lines::of_cell(&self.mailbox, next, cached.min(ESCORTED)).own();
+        }
+        self.expect_reply(pace, 0, Lines::of(self.mailbox.cell_owner(next)));
+    }
+
     /// In a conversation, after `inline` bytes in a slot. A reply like it would also fill `payload`.
     #[inline(always)]
     pub(super) fn expect_reply(&self, pace: &Pace, inline: usize, payload: Lines) {

@@ -1,5 +1,6 @@
 //! What a sender takes in a mailbox and gives back: cells, and a lane.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::super::contents::SHORTEST_UNCACHED;
@@ -14,6 +15,9 @@ use crate::transport::area::AtomicU64;
 const LEASE_AFTER: u32 = if cfg!(loom) { 1 } else { 16 };
 /// Unless its worker has received this many cells meanwhile: then it talks to too many peers for lanes.
 const LEASE_CROWD: u32 = 40 * LEASE_AFTER;
+
+/// Neighbouring lanes start their rounds so many cells apart.
+const CELL_STRIDE: u32 = 11;
 
 pub(super) struct Filled {
     pub cell: usize,
@@ -78,14 +82,32 @@ impl Sender {
         }
     }
 
-    /// The lowest free one, so that a quiet mailbox touches few pages.
-    fn claim_cell(&self, capacity: usize) -> Option<usize> {
-        let first = if capacity <= MAX_SMALL_CELL {
-            0
+    /// The cells that are long enough, and no longer than they need be.
+    fn cells_for(&self, capacity: usize) -> Range<usize> {
+        if capacity <= MAX_SMALL_CELL {
+            0..self.mailbox.small_cells()
         } else {
-            self.mailbox.small_cells()
-        };
-        (first..self.mailbox.cells()).find(|&cell| self.claim(self.mailbox.cell_owner(cell)))
+            self.mailbox.small_cells()..self.mailbox.cells()
+        }
+    }
+
+    /// Where the search for a free cell starts. A sender with a lane goes round them, as lines that were
+    /// read lately are the slowest to get. The others start low, so that a quiet mailbox touches few pages.
+    pub(super) fn next_cell(&self, capacity: usize) -> usize {
+        let cells = self.cells_for(capacity);
+        match self.lane.get() {
+            NO_LANE => cells.start,
+            _ => cells.start + (self.cell_turn.get() % cells.len() as u32) as usize,
+        }
+    }
+
+    fn claim_cell(&self, capacity: usize) -> Option<usize> {
+        let (first, next) = (self.cells_for(capacity).start, self.next_cell(capacity));
+        let cell = (next..self.mailbox.cells())
+            .chain(first..next)
+            .find(|&cell| self.claim(self.mailbox.cell_owner(cell)))?;
+        self.cell_turn.set((cell - first + 1) as u32);
+        Some(cell)
     }
 
     fn claim(&self, owner: &AtomicU64) -> bool {
@@ -201,6 +223,7 @@ impl Sender {
             let position = mailbox.ring_tail(lane).load(Relaxed);
             self.ring.restart(mailbox.ring(lane).len(), position);
         }
+        self.cell_turn.set(lane as u32 * CELL_STRIDE);
         self.lane.set(lane);
         Some(lane)
     }
