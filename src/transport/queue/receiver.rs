@@ -45,6 +45,8 @@ pub struct Receiver {
     heard: Cell<u32>,
     /// The open lanes whose turn in this round is still to come.
     round: Cell<u32>,
+    /// Where a poll starts: after the lane at which the last one was cut short.
+    first_lane: Cell<u8>,
     polling: Cell<bool>,
     /// The last payload was as long as any can be, so its message probably goes on.
     in_fragments: Cell<bool>,
@@ -73,6 +75,7 @@ impl Receiver {
             hot: Cell::new(0),
             heard: Cell::new(0),
             round: Cell::new(0),
+            first_lane: Cell::new(0),
             polling: Cell::new(false),
             in_fragments: Cell::new(false),
             nap: Cell::new(0),
@@ -90,17 +93,20 @@ impl Receiver {
         let mut count = 0;
         self.pace.hush.cancel();
         if self.open.get() != 0 {
-            let round = if self.round.get() == 0 {
-                self.open.get()
-            } else {
-                self.round.get()
-            };
-            let turn = round & round.wrapping_neg();
-            self.round.set(round ^ turn);
+            self.look_at_one_cold_lane();
             self.expected.get().read();
-            for lane in members((self.hot.get() | turn) & self.open.get()) {
-                if let Some(header) = self.next_in_lane(lane) {
-                    count += self.exclusively(|| self.poll_lane(lane, header, handle));
+            let first = u32::from(self.first_lane.get());
+            let hot = (self.hot.get() & self.open.get()).rotate_right(first);
+            for lane in members(hot).map(|lane| (lane + first as usize) % self.tails.len()) {
+                let Some(header) = self.next_in_lane(lane) else {
+                    continue;
+                };
+                let taken = self.exclusively(|| self.poll_lane(lane, header, handle));
+                count += taken;
+                // More than one stream would outrun the posted receives, and cost a copy each.
+                if taken > 1 {
+                    self.first_lane.set(lane as u8 + 1);
+                    break;
                 }
             }
         }
@@ -108,6 +114,22 @@ impl Receiver {
             count += self.exclusively(|| self.poll_cells(handle));
         }
         count
+    }
+
+    #[inline(always)]
+    fn look_at_one_cold_lane(&self) {
+        let round = if self.round.get() == 0 {
+            self.open.get()
+        } else {
+            self.round.get()
+        };
+        let turn = round & round.wrapping_neg();
+        self.round.set(round ^ turn);
+        if let Some(lane) = members(turn & !self.hot.get()).next()
+            && self.next_in_lane(lane).is_some()
+        {
+            self.hot.set(self.hot.get() | turn);
+        }
     }
 
     /// After a poll, picks the lane that [`Self::looks_idle`] watches. Returns how many times that and
