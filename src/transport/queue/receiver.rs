@@ -48,8 +48,8 @@ pub struct Receiver {
     /// Where a poll starts: after the lane at which the last one was cut short.
     first_lane: Cell<u8>,
     polling: Cell<bool>,
-    /// The last payload was as long as any can be, so its message probably goes on.
-    in_fragments: Cell<bool>,
+    /// For each lane: its last payload was as long as any can be, so the message probably goes on.
+    in_fragments: [Cell<bool>; 32],
     /// The last value given to the mailbox's sleep word, other than 0.
     nap: Cell<u64>,
     heard_in_nap: Cell<bool>,
@@ -77,7 +77,7 @@ impl Receiver {
             round: Cell::new(0),
             first_lane: Cell::new(0),
             polling: Cell::new(false),
-            in_fragments: Cell::new(false),
+            in_fragments: Default::default(),
             nap: Cell::new(0),
             heard_in_nap: Cell::new(false),
             coolings_awake: Cell::new(0),
@@ -291,7 +291,7 @@ impl Receiver {
             let number = self.tails[lane].get();
             self.deliver_from_lane(lane, number, first, false, handle);
             self.tails[lane].set(number.wrapping_add(1));
-            self.in_fragments.set(first.len() == MAX_MESSAGE);
+            self.in_fragments[lane].set(first.len() == MAX_MESSAGE);
         }
         // Pairs with the acquire in `Sender::has_slot`.
         self.mailbox
@@ -308,7 +308,11 @@ impl Receiver {
         let lane = lane % self.tails.len();
         let (slots, start) = (self.mailbox.slots(lane), self.tails[lane].get());
         // A last fragment may end a wait. What follows it would find no receive, and cost a copy.
-        let mut most = if self.in_fragments.get() { 1 } else { BATCH };
+        let mut most = if self.in_fragments[lane].get() {
+            1
+        } else {
+            BATCH
+        };
         let (mut taken, mut fragments_end) = (0, u64::MAX);
         self.expected.take();
         while taken < most {
@@ -331,7 +335,7 @@ impl Receiver {
             }
             taken += 1;
         }
-        self.in_fragments.set(taken == fragments_end);
+        self.in_fragments[lane].set(taken == fragments_end);
         self.tails[lane].set(start.wrapping_add(taken));
         taken as usize
     }

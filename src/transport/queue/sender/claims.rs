@@ -102,11 +102,12 @@ impl Sender {
     }
 
     fn claim_cell(&self, capacity: usize) -> Option<usize> {
-        let (first, next) = (self.cells_for(capacity).start, self.next_cell(capacity));
-        let cell = (next..self.mailbox.cells())
-            .chain(first..next)
+        let (Range { start, end }, next) = (self.cells_for(capacity), self.next_cell(capacity));
+        let cell = (next..end)
+            .chain(start..next)
+            .chain(end..self.mailbox.cells())
             .find(|&cell| self.claim(self.mailbox.cell_owner(cell)))?;
-        self.cell_turn.set((cell - first + 1) as u32);
+        self.cell_turn.set((cell - start + 1) as u32);
         Some(cell)
     }
 

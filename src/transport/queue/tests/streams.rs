@@ -182,3 +182,40 @@ fn only_a_sender_with_a_lane_goes_round_the_cells() {
     assert_eq!([places(with_lane, 200), places(with_lane, 2000)], [96, 32]);
     assert_eq!([places(without, 200), places(without, 2000)], [1, 1]);
 }
+
+#[test]
+fn one_senders_fragments_do_not_slow_the_next() {
+    let mut random = fastrand::Rng::with_seed(15);
+    let checker = Checker::new(USUAL, 0);
+    let [mut long, mut short] = [0, 2].map(|index| checker.talker(index));
+    long.take_a_lane(&checker);
+    short.take_a_lane(&checker);
+    assert_eq!(burst(&mut long, 3, MAX_MESSAGE, &mut random), 3);
+    checker.drain();
+    assert_eq!(burst(&mut short, 20, 8, &mut random), 20);
+    assert_eq!(checker.drain_once(), 20);
+}
+
+#[test]
+fn a_short_payload_leaves_the_large_cell_while_a_small_one_is_free() {
+    let geometry = Geometry {
+        lanes: WIDE_LANES + 1,
+        large_cells: 1,
+        ..USUAL
+    };
+    for turn in 0..3 {
+        let checker = Checker::new(geometry, 0);
+        let mut talkers = [0, 2, 4, 6, 8].map(|index| checker.talker(index));
+        for talker in &mut talkers {
+            talker.take_a_lane(&checker);
+        }
+        let [.., with_lane, without] = &mut talkers;
+        for _ in 0..turn {
+            assert!(with_lane.try_send(200, 200, 0));
+            checker.drain();
+        }
+        assert!(without.try_send(200, 200, 0));
+        assert!((0..2).all(|_| with_lane.try_send(200, 200, 0)));
+        assert!(without.sender.has_room(), "after {turn}");
+    }
+}
