@@ -36,11 +36,11 @@ pub struct Settings {
     pub max_windows: usize,
     /// The most bytes that an interface's windows pin.
     pub max_pinned: usize,
-    /// How many senders can have a ring of their own.
+    /// How many senders can have a lane of their own.
     pub lanes: usize,
-    /// How many messages such a ring holds.
+    /// How many messages a lane holds.
     pub slots: usize,
-    /// How many full-size buffers the other senders share.
+    /// How many full-size buffers the senders without a ring share.
     pub cells: usize,
     /// Whether peers are taken to be on another core complex. `None` measures it.
     pub distant: Option<bool>,
@@ -119,10 +119,10 @@ settings! {
         "a size of at least 8m, such as 256m, 256MB or 4g, or inf",
         "The most bytes of other processes that one interface's windows keep pinned.";
     "LANES" = "32", lanes from |text| count(text, 0, 32), "a number from 0 to 32",
-        "How many senders can have a ring of their own in a worker's mailbox.";
+        "How many senders can have a lane of their own in a worker's mailbox.";
     "SLOTS" = "128", slots from |text| count(text, 2, 4096).filter(|n| n.is_power_of_two()),
         "a power of two from 2 to 4096",
-        "How many messages such a ring holds.";
+        "How many messages a lane holds.";
     "CELLS" = "32", cells from |text| count(text, 1, 1024), "a number from 1 to 1024",
         "How many full-size buffers the senders without a ring share.";
     "DISTANT" = "auto", distant from flag_or_auto, YES_NO_OR_AUTO,
