@@ -83,9 +83,7 @@ impl Sender {
             let lane = self.lane.get();
             self.ring.rewind_for(extent);
             if let Some(position) = self.ring_room(extent) {
-                self.mailbox
-                    .area
-                    .take_over(self.mailbox.ring(lane).part(position, extent));
+                self.take_over_ring(lane, position, extent);
             }
             let start = self.mailbox.ring_address(lane) + self.ring.head();
             self.expect_reply(pace, 0, Lines { start, len: extent });
@@ -143,12 +141,19 @@ impl Sender {
                     .ring
                     .room_after(position, extent, || self.read_ring_tail())
             {
-                self.mailbox
-                    .area
-                    .take_over(self.mailbox.ring(lane).part(start, extent));
+                self.take_over_ring(lane, start, extent);
                 position = ring::end_of(start, extent);
             }
         }
+    }
+
+    /// For a part of the ring that is known to be free.
+    #[inline(always)]
+    fn take_over_ring(&self, lane: usize, position: usize, len: usize) {
+        let mailbox = &self.mailbox;
+        mailbox
+            .area
+            .take_over(mailbox.ring(lane).part(position, len));
     }
 
     /// Gets the lines that `len` bytes would take in a slot from the head on, if it is known to be free.
@@ -185,9 +190,7 @@ impl Sender {
                 len,
                 is_last,
             } => {
-                self.mailbox
-                    .area
-                    .take_over(self.mailbox.ring(lane).part(position, len));
+                self.take_over_ring(lane, position, len);
                 if is_last {
                     Preparation::Finished
                 } else {

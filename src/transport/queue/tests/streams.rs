@@ -1,6 +1,16 @@
 //! What is done for speed in streams and long messages, and that it loses nothing.
 
+use super::super::pace::STREAMED_EARLY;
 use super::*;
+
+/// Senders that take a lane each, in this order, for as long as there are any.
+fn taking_lanes<const N: usize>(checker: &Checker, indexes: [u8; N]) -> [Talker; N] {
+    indexes.map(|index| {
+        let mut talker = checker.talker(index);
+        talker.take_a_lane(checker);
+        talker
+    })
+}
 
 /// Sends `count` messages of `len` bytes with no reply between them. Returns how many fitted.
 fn burst(talker: &mut Talker, count: usize, len: usize, random: &mut fastrand::Rng) -> usize {
@@ -15,12 +25,9 @@ fn a_stream_takes_over_only_what_has_been_read() {
     let mut random = fastrand::Rng::with_seed(11);
     for slots in [2, 8, 16, 1024] {
         let checker = Checker::new(Geometry { slots, ..USUAL }, u64::MAX - 100);
-        let mut talkers = [0, 1, 3, 5].map(|index| checker.talker(index));
-        talkers
-            .iter_mut()
-            .for_each(|talker| talker.take_a_lane(&checker));
+        let mut talkers = taking_lanes(&checker, [0, 1, 3, 5]);
         for _ in 0..300 {
-            let longest = [56, MAX_INLINE, 1300][random.usize(..3)];
+            let longest = [56, MAX_INLINE, STREAMED_EARLY + 20][random.usize(..3)];
             let len = random.usize(8..=longest);
             burst(
                 &mut talkers[random.usize(..4)],
@@ -47,10 +54,7 @@ fn only_long_messages_to_a_distant_receiver_go_past_the_caches() {
         },
         0,
     );
-    let mut talkers = [0, 1, 2, 3, 4, 5, 6].map(|index| checker.talker(index));
-    talkers
-        .iter_mut()
-        .for_each(|talker| talker.take_a_lane(&checker));
+    let mut talkers = taking_lanes(&checker, [0, 1, 2, 3, 4, 5, 6]);
     for (len, expected) in [(900, 0), (2000, 8), (4000, 10), (MAX_MESSAGE, 10)] {
         let past_caches = talkers.each_mut().map(|talker| {
             assert_eq!(burst(talker, 10, len, &mut random), 10);
@@ -131,10 +135,7 @@ fn a_poll_ends_with_the_last_fragment_of_a_message() {
 fn a_poll_takes_one_stream_and_no_sender_starves() {
     let mut random = fastrand::Rng::with_seed(14);
     let checker = Checker::new(USUAL, 0);
-    let mut talkers: Vec<_> = (0..12).map(|index| checker.talker(index)).collect();
-    for talker in &mut talkers {
-        talker.take_a_lane(&checker);
-    }
+    let mut talkers: [_; 12] = taking_lanes(&checker, std::array::from_fn(|index| index as u8));
     checker.receiver.cool();
     checker.receiver.cool();
     let (streams, quiet) = talkers.split_at_mut(3);
@@ -161,10 +162,7 @@ fn only_a_sender_with_a_lane_goes_round_the_cells() {
         ..USUAL
     };
     let checker = Checker::new(geometry, 0);
-    let mut talkers = [0, 2, 4, 6, 8].map(|index| checker.talker(index));
-    for talker in &mut talkers {
-        talker.take_a_lane(&checker);
-    }
+    let mut talkers = taking_lanes(&checker, [0, 2, 4, 6, 8]);
     let [.., with_lane, without] = &mut talkers;
     let places = |talker: &mut Talker, len: usize| {
         let places = RefCell::new(std::collections::HashSet::new());
@@ -187,9 +185,7 @@ fn only_a_sender_with_a_lane_goes_round_the_cells() {
 fn one_senders_fragments_do_not_slow_the_next() {
     let mut random = fastrand::Rng::with_seed(15);
     let checker = Checker::new(USUAL, 0);
-    let [mut long, mut short] = [0, 2].map(|index| checker.talker(index));
-    long.take_a_lane(&checker);
-    short.take_a_lane(&checker);
+    let [mut long, mut short] = taking_lanes(&checker, [0, 2]);
     assert_eq!(burst(&mut long, 3, MAX_MESSAGE, &mut random), 3);
     checker.drain();
     assert_eq!(burst(&mut short, 20, 8, &mut random), 20);
@@ -205,10 +201,7 @@ fn a_short_payload_leaves_the_large_cell_while_a_small_one_is_free() {
     };
     for turn in 0..3 {
         let checker = Checker::new(geometry, 0);
-        let mut talkers = [0, 2, 4, 6, 8].map(|index| checker.talker(index));
-        for talker in &mut talkers {
-            talker.take_a_lane(&checker);
-        }
+        let mut talkers = taking_lanes(&checker, [0, 2, 4, 6, 8]);
         let [.., with_lane, without] = &mut talkers;
         for _ in 0..turn {
             assert!(with_lane.try_send(200, 200, 0));
