@@ -40,7 +40,7 @@ fn through_ucx_plugin_path_alone_and_beside_a_preloaded_copy() {
 
 #[test]
 fn an_unknown_ucx_is_left_alone_and_the_user_told_once() {
-    each([12, 23], |minor| {
+    each([12, 24], |minor| {
         let flags = [format!("-DMINOR={minor}"), "-Wl,-soname,libuct.so.0".into()];
         let stand_in = Fixture::new("libuct.so.0", &["unknown_ucx.c"])
             .shared()

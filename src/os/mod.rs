@@ -8,6 +8,7 @@ pub mod futex;
 pub mod guard;
 pub mod hooks;
 pub mod host;
+pub mod huge_pages;
 pub mod life;
 pub mod mapping;
 pub mod pages;

@@ -3,7 +3,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::sys::{Completion, Status};
+use super::sys::{Completion, Function, Status};
 use crate::error::Error;
 use crate::transport::wire::Record;
 
@@ -33,6 +33,11 @@ pub extern "C" fn unsupported() -> isize {
 
 pub extern "C" fn zero() -> isize {
     0
+}
+
+/// A table of operations. A snapshot of UCX may have added some at its end, so it goes on.
+pub fn operations(known: impl Iterator<Item = Function>) -> Vec<Function> {
+    known.chain([unsupported as Function; 8]).collect()
 }
 
 /// Reads a packed record, of which `len` bytes are there if UCX says how many.

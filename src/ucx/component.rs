@@ -3,11 +3,14 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::boundary::{Fields, read_record, status, unsupported, zero};
 use super::domain::Domain;
 use super::plugin::Plugin;
-use super::sys::flags::{UCS_SYS_DEVICE_ID_UNKNOWN, UCT_DEVICE_TYPE_SHM, UCT_INVALID_RKEY};
+use super::sys::flags::{
+    UCS_SYS_DEVICE_ID_UNKNOWN, UCT_COMPONENT_FLAG_RKEY_PTR, UCT_DEVICE_TYPE_SHM, UCT_INVALID_RKEY,
+};
 use super::sys::{ConfigEntry, Function, IFACE_CONFIG_SIZE, ListLink, Status};
 use super::{config, iface, md, trace};
 use crate::error::Error;
@@ -59,6 +62,9 @@ pub fn register<D: Domain>(plugin: &'static Plugin, transport_name: &str) {
     );
     if let Some(offset) = layout.rkey_compare {
         component.set(offset, rkey_compare as Function);
+    }
+    if D::TAKES_RKEY_PTR_LANE {
+        component.set(layout.flags, UCT_COMPONENT_FLAG_RKEY_PTR);
     }
     component.set(layout.md_vfs_init, zero as Function);
     let list = component.pointer(layout.tl_list).cast();
@@ -124,7 +130,7 @@ unsafe extern "C" fn query_md_resources<D: Domain>(
         unsafe {
             (*resources, *count) = (ptr::null_mut(), 0);
             match plugin.start() {
-                Ok(Some(process)) if D::is_offered(process) => {
+                Ok(Some(process)) if D::is_offered(process, plugin.neighbours()) => {
                     (plugin.imports.uct_md_query_single_md_resource)(component.0, resources, count)
                 }
                 Ok(_) => Status::OK,
@@ -143,6 +149,7 @@ unsafe extern "C" fn query_devices(
     let name: *const c_char = c"memory".as_ptr();
     // SAFETY: UCX passes one of our domains, and two places for the answer.
     unsafe {
+        (*md).is_listed.store(true, Relaxed);
         let describe = (*md).plugin.imports.uct_single_device_resource;
         describe(
             md.cast(),

@@ -6,10 +6,10 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
-use super::boundary::{shield, status, zero};
+use super::boundary::{Fields, shield, status, zero};
 use super::plugin::Plugin;
 use super::release::Release;
-use super::sys::{Function, Status};
+use super::sys::{ConfigEntry, Function, Status};
 use crate::settings::{ALL, PREFIX, Setting, Settings};
 
 type Value = *mut c_char;
@@ -84,6 +84,38 @@ pub fn iface_table(plugin: &Plugin) -> *const c_void {
         parser,
         address(imports.uct_iface_config_table),
     )))
+}
+
+/// UCP's `UCX_TLS`, from the environment or from UCX's files. The parser is public only for a
+/// component's settings, so it is given a component that has nothing else, and is not registered.
+pub fn transports(plugin: &Plugin) -> Option<String> {
+    let (release, imports) = (plugin.release, &plugin.imports);
+    let mut parser = [zero as Function; 5];
+    parser[0] = ptr::from_ref(imports.ucs_config_sscanf_string).cast();
+    parser[3] = ptr::from_ref(imports.ucs_config_release_string).cast();
+    let only = field(release, ["TLS", "all", ""], 0, parser, ptr::null());
+    let entry = ConfigEntry {
+        name: c"xpshm".as_ptr(),
+        prefix: c"".as_ptr(),
+        table: table(std::iter::once(only)),
+        size: size_of::<Value>(),
+    };
+    let component = Fields::leaked(release.component.cm_config);
+    component.set(release.component.md_config, entry);
+    let mut config = ptr::null_mut();
+    // SAFETY: only `md_config` is used. Its one field is a string, which is copied before it is freed.
+    unsafe {
+        let read = imports.uct_md_config_read;
+        (read(component.pointer(0), ptr::null(), ptr::null(), &mut config) == Status::OK).then(
+            || {
+                let list = CStr::from_ptr(*config.cast::<Value>())
+                    .to_string_lossy()
+                    .into_owned();
+                (imports.uct_config_release)(config);
+                list
+            },
+        )
+    }
 }
 
 /// Has UCX read the environment and its files. It reports a wrong value itself.

@@ -14,6 +14,7 @@ use super::cost::{self, Cost};
 use super::domain::Domain;
 use super::ep::Ep;
 use super::iface::Iface;
+use super::neighbours::Neighbours;
 use super::sys::flags::{iface, md};
 use super::sys::{Completion, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
 use super::wireup::may_connect_later;
@@ -90,11 +91,14 @@ impl<const TWIN: bool> Domain for CopyDomain<TWIN> {
     const KIND: u32 = if TWIN { 3 } else { 2 };
     const HOLDS_SETTINGS: bool = false;
     const PREFERS_WINDOWS: bool = TWIN;
-    const PUT_SGL: Option<Function> = Some(zcopy::put_sgl::<TWIN> as Function);
+    const SGL: Option<[Function; 2]> = Some([
+        zcopy::sgl::<TWIN, true> as Function,
+        zcopy::sgl::<TWIN, false> as Function,
+    ]);
 
     type Link = Link;
 
-    fn is_offered(process: &Process) -> bool {
+    fn is_offered(process: &Process, _: Neighbours) -> bool {
         !TWIN || needs_twin(process)
     }
 

@@ -28,6 +28,20 @@ impl Cost {
     }
 }
 
+/// What an interface reports.
+pub fn of<D: Domain>(iface: &Iface<D>, operation: Option<u32>) -> Cost {
+    let cost = D::cost(iface.process, operation);
+    if D::HAS_MESSAGES && iface.plugin.neighbours().stage_for_gpu {
+        // Behind sysv and posix, even if only one end has a GPU, and still ahead of any network.
+        return Cost {
+            overhead: cost.overhead.max(150e-9),
+            bandwidth: 10e9,
+            ..cost
+        };
+    }
+    cost
+}
+
 /// The cost of an operation, which UCP's new protocols go by. Without one, the interface's own
 /// figures, by which UCP picks transports and its old protocols switch to rendezvous.
 pub fn of_queue(operation: Option<u32>) -> Cost {
@@ -72,8 +86,8 @@ pub unsafe extern "C" fn estimate_perf<D: Domain>(iface: &Iface<D>, attr: *mut P
         // SAFETY: UCX passes its release's struct, which starts like ours.
         let start = unsafe { &mut *attr };
         let wanted = start.field_mask;
-        let cost = D::cost(
-            iface.process,
+        let cost = of(
+            iface,
             (wanted & field::OPERATION != 0).then_some(start.operation),
         );
         let bandwidth = [cost.bandwidth, 0.0];

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use super::cost::Cost;
 use super::ep::Ep;
 use super::iface::Iface;
+use super::neighbours::Neighbours;
 use super::sys::{Completion, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
 use crate::error::Result;
 use crate::transport::key::{Caution, RemoteKey};
@@ -26,14 +27,16 @@ pub trait Domain: Sized + 'static {
     /// Whether it carries messages. A failure on any lane makes UCP purge them all, so the others
     /// report theirs one `progress` later: this one has requests to end first.
     const HAS_MESSAGES: bool = false;
-    /// `ep_put_sgl_zcopy`, if it has one.
-    const PUT_SGL: Option<Function> = None;
+    /// `ep_put_sgl_zcopy` and `ep_get_sgl_zcopy`, if it has them.
+    const SGL: Option<[Function; 2]> = None;
+    /// Whether it claims `rkey_ptr` and registration, for no kind of memory.
+    const TAKES_RKEY_PTR_LANE: bool = false;
 
     /// The state of an endpoint.
     type Link;
 
     /// Whether this process has a use for it.
-    fn is_offered(_: &Process) -> bool {
+    fn is_offered(_: &Process, _: Neighbours) -> bool {
         true
     }
     /// Only an interface that outlives its peers is offered to UCP's peer-failure mode.

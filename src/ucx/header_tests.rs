@@ -9,7 +9,7 @@ use std::mem::offset_of;
 use std::path::PathBuf;
 use std::process::Command;
 
-use super::release::{InternalOp, LATER_MARKER, MdOp, RELEASES, Release};
+use super::release::{InternalOp, MdOp, RELEASES, Release};
 use super::sys::*;
 
 #[path = "../../xpmem-shim/tests/support/real.rs"]
@@ -27,12 +27,13 @@ const INTERNAL: &[&str] = &[
     "uct/base/uct_iface.h",
 ];
 
-/// The releases that `ci/setup` installs, and their prefixes. conda-forge never built 1.21.
+/// The releases that `ci/setup` installs, and their prefixes. conda-forge never built 1.21, and 1.23
+/// is UCX's master.
 fn installed() -> impl DoubleEndedIterator<Item = (&'static Release, PathBuf)> {
     let prefix = |minor| real::real_prefix().with_file_name(format!("ucx-1.{minor}"));
     RELEASES
         .iter()
-        .filter(|release| release.minor != 21)
+        .filter(|release| ![21, 23].contains(&release.minor))
         .map(move |release| (release, prefix(release.minor)))
 }
 
@@ -86,6 +87,7 @@ fn claim_public(claims: &mut Claims, release: &Release) {
     fields!(claims, ListLink, "ucs_list_link_t": prev, next);
     fields!(claims, Class, "ucs_class_t": name, size);
     fields!(claims, ConfigEntry, "ucs_config_global_list_entry_t": name, prefix, table, size);
+    fields!(claims, ComponentAttr, "uct_component_attr_t": field_mask, name, md_resource_count);
     fields!(claims, Iov, "uct_iov_t": buffer, length, memh, stride, count);
     fields!(claims, Completion, "uct_completion_t": func, count, status);
     fields!(claims, PendingReq, "uct_pending_req_t": func);
@@ -144,13 +146,18 @@ fn claim_internal(claims: &mut Claims, release: &Release) {
     fields!(claims, MemRegParams, "uct_md_mem_reg_params_t": field_mask @ 14, flags @ 14);
     fields!(claims, MemDeregParams, "uct_md_mem_dereg_params_t": field_mask, flags, memh, comp);
     fields!(claims, MkeyPackParams, "uct_md_mkey_pack_params_t": field_mask, flags);
-    fields!(claims, IfaceAttrV2, "uct_iface_attr_v2_t": field_mask @ 22, max_put_sgl_zcopy_count @ 22, cap_flags = "cap.flags" @ 22);
+    fields!(claims, IfaceAttrV2, "uct_iface_attr_v2_t":
+        field_mask @ 22, max_put_sgl_zcopy_count @ 22, max_get_sgl_zcopy_count @ 23, cap_flags = "cap.flags" @ 23);
+    if release.minor == 22 {
+        claims.offset("uct_iface_attr_v2_t", "cap.flags", 16);
+        claims.holds("UCT_IFACE_ATTR_FIELD_MAX_PUT_SGL_ZCOPY_COUNT == 1 && UCT_IFACE_ATTR_FIELD_CAP_FLAGS == 2".into());
+    }
     fields!(claims, PerfAttr, "uct_perf_attr_t": field_mask, operation, send_pre_overhead, send_post_overhead, recv_overhead, bandwidth);
     claims.holds(format!("sizeof(uct_iface_config_t) == {IFACE_CONFIG_SIZE}"));
     claims.holds(format!("sizeof(uct_base_iface_t) + sizeof(void *) <= {}", size_of::<BaseIface>()));
     claims.holds(format!("sizeof(uct_base_ep_t) + sizeof(void *) == {}", size_of::<BaseEp>()));
 
-    offsets!(claims, release.component, "uct_component_t", ""; rkey_compare, md_config, cm_config, tl_list, list, md_vfs_init);
+    offsets!(claims, release.component, "uct_component_t", ""; rkey_compare, md_config, cm_config, tl_list, list, flags, md_vfs_init);
     claims.offset("uct_tl_t", "list", release.tl_list);
     // What `component::register` takes to be the same in every release.
     for (index, name) in ["query_md_resources", "md_open", "cm_open", "rkey_unpack", "rkey_ptr", "rkey_release"].iter().enumerate() {
@@ -165,7 +172,7 @@ fn claim_internal(claims: &mut Claims, release: &Release) {
     offsets!(claims, release.md_attr, md_attr, cap;
         max_alloc, max_reg, flags, reg_mem_types, reg_nonblock_mem_types, cache_mem_types, alloc_mem_types, access_mem_types);
     offsets!(claims, release.md_attr, md_attr, ""; reg_cost, rkey_packed_size, local_cpus, reg_alignment);
-    claims.holds(format!("sizeof({md_attr}) == {}", release.md_attr.size));
+    claims.holds(format!("sizeof({md_attr}) >= {}", release.md_attr.unzeroed_size.unwrap_or(release.md_attr.end())));
 
     let perf = release.perf;
     for (name, field) in [("path_bandwidth", perf.path_bandwidth), ("latency", Some(perf.latency)), ("max_inflight_eps", Some(perf.max_inflight_eps)), ("flags", perf.flags)] {
@@ -265,9 +272,9 @@ impl Headers {
             match self.constants.get(&name) {
                 // It was bit 1 there. UCP asks for it only of a domain that offers it, as ours do not.
                 Some(_) if self.minor == 14 && name == "UCT_MD_MKEY_PACK_FLAG_EXPORT" => {}
+                // Their struct is another, which `QueryV2For20` or `QueryV2For22` serves.
+                _ if self.minor < 23 && name.starts_with("UCT_IFACE_ATTR_FIELD_") => {}
                 Some(&theirs) => self.expect(ours == theirs, &format!("{name} == {ours}")),
-                // That release's struct is another, which `QueryV2For20` serves.
-                None if self.minor == 20 && name.starts_with("UCT_IFACE_ATTR_FIELD_") => {}
                 None => {
                     self.check_bit_is_free(&name, ours);
                     absent.push(name);
@@ -361,13 +368,16 @@ fn md_function(op: &MdOp) -> Option<(&'static str, usize)> {
 
 fn internal_function(op: &InternalOp) -> Option<(&'static str, usize)> {
     Some(match op {
-        InternalOp::QueryV2For20 | InternalOp::QueryV2For22 => ("iface_query_v2", 2),
+        InternalOp::QueryV2For20 | InternalOp::QueryV2For22 | InternalOp::QueryV2For23 => {
+            ("iface_query_v2", 2)
+        }
         InternalOp::EstimatePerf => ("iface_estimate_perf", 2),
         InternalOp::VfsRefresh => ("iface_vfs_refresh", 1),
         InternalOp::EpInvalidate => ("ep_invalidate", 2),
         InternalOp::IsReachableV2 => ("iface_is_reachable_v2", 2),
         InternalOp::EpIsConnected => ("ep_is_connected", 2),
         InternalOp::EpPutSglZcopy => ("ep_put_sgl_zcopy", 10),
+        InternalOp::EpGetSglZcopy => ("ep_get_sgl_zcopy", 10),
         InternalOp::Unsupported => return None,
     })
 }
@@ -473,11 +483,11 @@ fn the_internal_headers_of_each_release_agree() {
 }
 
 #[test]
-fn each_library_exports_its_own_marker_and_no_later_one() {
+fn each_library_exports_the_signs_of_its_own_release() {
     for (release, prefix) in installed() {
         let listing = Command::new("nm")
             .args(["-Dj", "--defined-only"])
-            .arg(prefix.join("lib/libuct.so.0"))
+            .args(["lib/libuct.so.0", "lib/libucs.so.0"].map(|file| prefix.join(file)))
             .output()
             .unwrap()
             .stdout;
@@ -486,11 +496,7 @@ fn each_library_exports_its_own_marker_and_no_later_one() {
                 .split(|&byte| byte == b'\n')
                 .any(|symbol| symbol == marker.to_bytes())
         };
-        let newest = RELEASES
-            .iter()
-            .rfind(|release| exports(release.marker))
-            .map(|release| release.minor);
-        assert_eq!(newest, Some(release.minor));
-        assert!(!exports(LATER_MARKER), "UCX 1.{}", release.minor);
+        let found = super::signs::identify(None, exports);
+        assert_eq!(found.map(|found| found.minor), Ok(release.minor));
     }
 }

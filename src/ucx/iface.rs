@@ -13,7 +13,7 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
-use super::boundary::{shield, status, unsupported, zero};
+use super::boundary::{operations, shield, status, unsupported, zero};
 use super::domain::Domain;
 use super::ep::{self, Ep};
 use super::md::Md;
@@ -25,6 +25,7 @@ use super::sys::{
     Status,
 };
 use super::{address, cost};
+use crate::os::cma::MAX_RANGES;
 use crate::transport::Alarm;
 use crate::transport::key::Caution;
 use crate::transport::process::Process;
@@ -157,12 +158,13 @@ pub unsafe extern "C" fn open<D: Domain>(
             process,
             last_tick: Cell::new(Instant::now()),
             alarm: OnceCell::new(),
-            internal_ops: plugin
-                .release
-                .internal_ops
-                .iter()
-                .map(|&op| internal_function::<D>(op))
-                .collect(),
+            internal_ops: operations(
+                plugin
+                    .release
+                    .internal_ops
+                    .iter()
+                    .map(|&op| internal_function::<D>(op)),
+            ),
         });
         let mut ops = IfaceOps {
             iface_flush: flush::<D> as Function,
@@ -219,12 +221,14 @@ fn internal_function<D: Domain>(op: InternalOp) -> Function {
     match op {
         InternalOp::QueryV2For20 => query_v2_20 as Function,
         InternalOp::QueryV2For22 => query_v2_22::<D> as Function,
+        InternalOp::QueryV2For23 => query_v2_23::<D> as Function,
         InternalOp::EstimatePerf => cost::estimate_perf::<D> as Function,
         InternalOp::VfsRefresh => zero as Function,
         InternalOp::EpInvalidate => ep::invalidate::<D> as Function,
         InternalOp::IsReachableV2 => address::is_reachable_15::<D> as Function,
         InternalOp::EpIsConnected => address::is_connected::<D> as Function,
-        InternalOp::EpPutSglZcopy => D::PUT_SGL.unwrap_or(unsupported as Function),
+        InternalOp::EpPutSglZcopy => D::SGL.map_or(unsupported as Function, |[put, _]| put),
+        InternalOp::EpGetSglZcopy => D::SGL.map_or(unsupported as Function, |[_, get]| get),
         InternalOp::Unsupported => unsupported as Function,
     }
 }
@@ -255,7 +259,7 @@ unsafe extern "C" fn query<D: Domain>(iface: &Iface<D>, attr: *mut IfaceAttr) ->
             (iface.plugin.imports.uct_base_iface_query)(iface.as_ptr(), attr);
             &mut *attr
         };
-        let cost = D::cost(iface.process, None);
+        let cost = cost::of(iface, None);
         (attr.overhead, attr.latency, attr.bandwidth) =
             (cost.overhead, [cost.latency, 0.0], [cost.bandwidth, 0.0]);
         (attr.device_addr_len, attr.iface_addr_len) = (address::DEVICE_LEN, address::IFACE_LEN);
@@ -280,33 +284,60 @@ extern "C" fn query_v2_20(_: *const c_void, attr: &mut [u64; 2]) -> Status {
     Status::OK
 }
 
-unsafe extern "C" fn query_v2_22<D: Domain>(iface: &Iface<D>, attr: *mut IfaceAttrV2) -> Status {
+/// Has libuct fill in its defaults.
+///
+/// # Safety
+/// `attr` is its release's `uct_iface_attr_v2_t`.
+unsafe fn query_v2_base<D: Domain>(iface: &Iface<D>, attr: *mut c_void) -> Result<(), Status> {
+    type BaseQuery = unsafe extern "C" fn(*mut c_void, *mut c_void) -> Status;
+    let base = iface
+        .plugin
+        .libuct
+        .symbol(c"uct_iface_base_query_v2")
+        .ok_or(Status::UNSUPPORTED)?;
+    // SAFETY: it has this signature.
+    match unsafe { std::mem::transmute::<*mut c_void, BaseQuery>(base)(iface.as_ptr(), attr) } {
+        Status::OK => Ok(()),
+        status => Err(status),
+    }
+}
+
+/// In 1.22 the struct starts with a field mask, the longest put, and the flags: bits 0 and 1.
+unsafe extern "C" fn query_v2_22<D: Domain>(iface: &Iface<D>, attr: *mut [u64; 3]) -> Status {
     status(|| {
-        type BaseQuery = unsafe extern "C" fn(*mut c_void, *mut IfaceAttrV2) -> Status;
-        let base = iface
-            .plugin
-            .libuct
-            .symbol(c"uct_iface_base_query_v2")
-            .ok_or(Status::UNSUPPORTED)?;
-        // SAFETY: it has this signature, and UCX passes a struct that starts like ours.
-        let (status, attr) = unsafe {
-            (
-                std::mem::transmute::<*mut c_void, BaseQuery>(base)(iface.as_ptr(), attr),
-                &mut *attr,
-            )
+        // SAFETY: UCX passes a struct that starts like this.
+        let [wanted, max_put, flags] = unsafe {
+            query_v2_base(iface, attr.cast())?;
+            &mut *attr
         };
-        if D::PUT_SGL.is_some() && attr.field_mask & iface_attr_field::CAP_FLAGS != 0 {
-            attr.cap_flags = iface::V2_PUT_SGL_ZCOPY;
+        if D::SGL.is_some() && *wanted & 1 << 0 != 0 {
+            *max_put = MAX_RANGES as u64;
         }
-        if D::PUT_SGL.is_some() && attr.field_mask & iface_attr_field::MAX_PUT_SGL_ZCOPY_COUNT != 0
-        {
-            attr.max_put_sgl_zcopy_count = crate::os::cma::MAX_RANGES;
+        if D::SGL.is_some() && *wanted & 1 << 1 != 0 {
+            *flags = iface::V2_PUT_SGL_ZCOPY;
         }
-        if status == Status::OK {
-            Ok(())
-        } else {
-            Err(status)
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn query_v2_23<D: Domain>(iface: &Iface<D>, attr: *mut IfaceAttrV2) -> Status {
+    status(|| {
+        // SAFETY: UCX passes a struct that starts like ours.
+        let attr = unsafe {
+            query_v2_base(iface, attr.cast())?;
+            &mut *attr
+        };
+        let wanted = if D::SGL.is_some() { attr.field_mask } else { 0 };
+        if wanted & iface_attr_field::MAX_PUT_SGL_ZCOPY_COUNT != 0 {
+            attr.max_put_sgl_zcopy_count = MAX_RANGES;
         }
+        if wanted & iface_attr_field::MAX_GET_SGL_ZCOPY_COUNT != 0 {
+            attr.max_get_sgl_zcopy_count = MAX_RANGES;
+        }
+        if wanted & iface_attr_field::CAP_FLAGS != 0 {
+            attr.cap_flags = iface::V2_PUT_SGL_ZCOPY | iface::V2_GET_SGL_ZCOPY;
+        }
+        Ok(())
     })
 }
 

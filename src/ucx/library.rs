@@ -5,7 +5,8 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::ptr::NonNull;
 
-use super::release::{LATER_MARKER, RELEASES, Release};
+use super::release::Release;
+use super::signs;
 use super::sys::{Class, ListLink};
 
 /// A loaded library, which stays loaded from now on.
@@ -91,22 +92,11 @@ impl Library {
                 };
                 (major, minor)
             });
-        let release = match version {
-            Some((major, minor)) => RELEASES
-                .iter()
-                .find(|release| (1, release.minor) == (major, minor))
-                .ok_or_else(|| format!("UCX {major}.{minor}"))?,
-            None if self.symbol(LATER_MARKER).is_some() => return Err("a later UCX".into()),
-            None => RELEASES
-                .iter()
-                .rfind(|release| self.symbol(release.marker).is_some())
-                .ok_or("an earlier UCX")?,
-        };
-        if self.symbol(release.marker).is_none() || !self.has_layout(release) {
-            return Err(format!(
-                "a UCX that is not laid out as 1.{} is",
-                release.minor
-            ));
+        let release = signs::identify(version, |name| self.symbol(name).is_some())?;
+        // SAFETY: the functions are this libuct's.
+        let trials_agree = || unsafe { signs::trials_agree(release, |name| self.symbol(name)) };
+        if !self.has_layout(release) || !trials_agree() {
+            return Err(signs::snapshot_near(release.minor));
         }
         Ok(release)
     }

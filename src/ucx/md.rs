@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_uint, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::boundary::{Fields, complete, shield, status, unsupported, zero};
+use super::boundary::{Fields, complete, operations, shield, status, unsupported, zero};
 use super::component::Component;
 use super::domain::Domain;
 use super::plugin::Plugin;
@@ -24,6 +25,9 @@ pub struct Md {
     pub plugin: &'static Plugin,
     pub process: &'static Process,
     flags: u64,
+    /// Whether its transports have been listed. UCP has then taken its copy of our attributes.
+    pub is_listed: AtomicBool,
+    registers_host_memory: bool,
     prefers_windows: bool,
     ops: Vec<Function>,
 }
@@ -39,12 +43,7 @@ pub unsafe extern "C" fn open<D: Domain>(
     status(|| {
         let plugin = component.plugin();
         let process = plugin.start()?.ok_or(Status::NO_DEVICE)?;
-        let ops: Vec<_> = plugin
-            .release
-            .md_ops
-            .iter()
-            .map(|&op| function(op))
-            .collect();
+        let ops = operations(plugin.release.md_ops.iter().map(|&op| function(op)));
         let base = MdBase {
             ops: ops.as_ptr().cast(),
             component: component.as_ptr().cast(),
@@ -54,11 +53,14 @@ pub unsafe extern "C" fn open<D: Domain>(
         } else {
             md::INVALIDATE_RMA
         };
+        let flags = D::memory_flags(process) & !unknown;
         let md = Md {
             base,
             plugin,
             process,
-            flags: D::memory_flags(process) & !unknown,
+            flags,
+            registers_host_memory: flags & md::REG != 0 && !D::TAKES_RKEY_PTR_LANE,
+            is_listed: AtomicBool::new(false),
             prefers_windows: D::PREFERS_WINDOWS,
             ops,
         };
@@ -105,6 +107,18 @@ impl Md {
         }
     }
 
+    /// UCX asks again before each allocation, and passes over a domain that no longer offers it. To
+    /// decline the call itself would draw an error message. UCP's copy always has the flag, as it
+    /// picks lanes by that, and its older releases abort if two ends pick different ones.
+    fn flags_now(&self) -> u64 {
+        let may_withdraw = self.flags & md::ALLOC != 0 && self.is_listed.load(Relaxed);
+        if may_withdraw && self.plugin.neighbours().allocate_better() {
+            self.flags & !md::ALLOC
+        } else {
+            self.flags
+        }
+    }
+
     fn require(&self, flag: u64) -> Result<(), Status> {
         if self.flags & flag == 0 {
             Err(Status::UNSUPPORTED)
@@ -121,15 +135,14 @@ extern "C" fn close(md: Box<Md>) {
 unsafe extern "C" fn query(md: &Md, attr: *mut u8) -> Status {
     status(|| {
         let layout = md.plugin.release.md_attr;
-        // SAFETY: UCX passes its release's struct. All but a leading field mask is ours to fill.
+        // SAFETY: UCX passes its release's struct, which is ours to fill.
         let attr = unsafe {
-            attr.add(layout.max_alloc)
-                .write_bytes(0, layout.size - layout.max_alloc);
-            Fields::at(attr, layout.size)
+            attr.write_bytes(0, layout.unzeroed_size.unwrap_or(0));
+            Fields::at(attr, layout.end())
         };
         let host = 1u64 << UCS_MEMORY_TYPE_HOST;
         let with = |flag, value: u64| if md.flags & flag == 0 { 0 } else { value };
-        attr.set(layout.flags, md.flags);
+        attr.set(layout.flags, md.flags_now());
         attr.set(layout.max_alloc, with(md::ALLOC, u64::MAX));
         attr.set(layout.alloc_mem_types, with(md::ALLOC, host));
         attr.set(layout.max_reg, with(md::REG, u64::MAX));
@@ -141,7 +154,7 @@ unsafe extern "C" fn query(md: &Md, attr: *mut u8) -> Status {
         .into_iter()
         .flatten()
         {
-            attr.set(offset, with(md::REG, host));
+            attr.set(offset, if md.registers_host_memory { host } else { 0 });
         }
         attr.set(layout.access_mem_types, host);
         attr.set(layout.reg_cost, [REGISTRATION_COST, 0.0]);

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use super::copy::CopyDomain;
+use super::decoy::DecoyDomain;
 use super::library::Library;
+use super::neighbours::Neighbours;
 use super::queue::QueueDomain;
 use super::release::{RELEASES, Release};
 use super::sys::flags::UCS_LOG_LEVEL_ERROR;
@@ -56,6 +58,8 @@ imports! {
     ucs_log_dispatch: unsafe extern "C" fn(*const c_char, c_uint, *const c_char, c_uint, *const u8, *const c_char, ...),
     uct_base_iface_t_class: &'static u8,
     uct_iface_config_table: &'static u8,
+    ucs_config_sscanf_string: &'static u8,
+    ucs_config_release_string: &'static u8,
     ucs_config_sscanf_table: &'static u8,
     ucs_config_clone_table: &'static u8,
     ucs_config_release_table: &'static u8,
@@ -71,6 +75,7 @@ pub struct Plugin {
     /// The address of the component whose table holds the settings.
     pub(super) settings_component: OnceLock<usize>,
     settings: OnceLock<Result<Settings, Status>>,
+    neighbours: OnceLock<Neighbours>,
 }
 
 /// Offers the transport to a libuct, once. Returns whether it is there.
@@ -103,6 +108,7 @@ fn register_in(libuct: Library) -> Result<(), String> {
             imports: Imports::resolve(libuct)?,
             settings_component: OnceLock::new(),
             settings: OnceLock::new(),
+            neighbours: OnceLock::new(),
         }));
         // A wrong name is reported with the other settings, when UCX reads them.
         let name =
@@ -112,6 +118,7 @@ fn register_in(libuct: Library) -> Result<(), String> {
         component::register::<QueueDomain>(plugin, &name);
         component::register::<CopyDomain<false>>(plugin, &name);
         component::register::<CopyDomain<true>>(plugin, &name);
+        component::register::<DecoyDomain>(plugin, &name);
     }
     Ok(())
 }
@@ -144,6 +151,18 @@ impl Plugin {
             .ucx_release
             .get_or_init(|| format!("1.{}", self.release.minor));
         Ok(Some(process))
+    }
+
+    /// Not before UCX has loaded its modules, as it has when it asks for our memory domains.
+    pub fn neighbours(&self) -> Neighbours {
+        *self.neighbours.get_or_init(|| {
+            let transports = config::transports(self);
+            Neighbours::find(
+                self.libuct,
+                self.release,
+                transports.as_deref().unwrap_or("all"),
+            )
+        })
     }
 
     /// Explains an error in UCX's log, where the user looks for it.

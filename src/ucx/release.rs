@@ -1,5 +1,7 @@
 //! What differs between UCX's minor releases, in one table. Patch releases do not differ.
 
+use std::ffi::CStr;
+
 /// An operation of `uct_md_ops`, named for the release that brought its signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MdOp {
@@ -23,12 +25,14 @@ pub enum MdOp {
 pub enum InternalOp {
     QueryV2For20,
     QueryV2For22,
+    QueryV2For23,
     EstimatePerf,
     VfsRefresh,
     EpInvalidate,
     IsReachableV2,
     EpIsConnected,
     EpPutSglZcopy,
+    EpGetSglZcopy,
     Unsupported,
 }
 
@@ -40,6 +44,7 @@ pub struct ComponentLayout {
     pub cm_config: usize,
     pub tl_list: usize,
     pub list: usize,
+    pub flags: usize,
     pub md_vfs_init: usize,
 }
 
@@ -58,7 +63,16 @@ pub struct MdAttrLayout {
     pub rkey_packed_size: usize,
     pub local_cpus: usize,
     pub reg_alignment: Option<usize>,
-    pub size: usize,
+    /// What we have to zero first. From 1.14 libuct does that, and the size is its own affair.
+    pub unzeroed_size: Option<usize>,
+}
+
+impl MdAttrLayout {
+    /// Where the last field that we write ends.
+    pub fn end(self) -> usize {
+        self.reg_alignment
+            .map_or(self.local_cpus + 128, |at| at + 8)
+    }
 }
 
 /// A field of `uct_perf_attr_t`: its bit in the field mask, and its offset.
@@ -76,11 +90,21 @@ pub struct PerfLayout {
     pub flags: Option<PerfField>,
 }
 
+/// Symbols of libuct or libucs that show where in UCX's history a library stands.
+#[derive(Clone, Copy, Debug)]
+pub struct Signs {
+    /// No earlier release has it. Later ones may have dropped it.
+    pub marker: &'static CStr,
+    /// It came with, or soon after, a change to this release's ABI that is later than the marker.
+    pub completed_by: Option<&'static CStr>,
+    /// It came with, or just before, a change that is earlier than the next release's marker.
+    pub outgrown_by: Option<&'static CStr>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Release {
     pub minor: u32,
-    /// A symbol that libuct first exported in this release.
-    pub marker: &'static std::ffi::CStr,
+    pub signs: Signs,
     pub component: ComponentLayout,
     /// The offset of `list` in `uct_tl_t`.
     pub tl_list: usize,
@@ -97,11 +121,8 @@ pub struct Release {
     pub perf: PerfLayout,
 }
 
-/// Only releases after the last known one export this.
-pub const LATER_MARKER: &std::ffi::CStr = c"uct_ep_get_sgl_zcopy";
-
 /// Oldest first.
-pub const RELEASES: [Release; 10] = [V13, V14, V15, V16, V17, V18, V19, V20, V21, V22];
+pub const RELEASES: [Release; 11] = [V13, V14, V15, V16, V17, V18, V19, V20, V21, V22, V23];
 
 use table::*;
 
@@ -109,7 +130,13 @@ use table::*;
 mod table {
     use super::InternalOp::{self as I, *};
     use super::MdOp::{self as M, *};
-    use super::{ComponentLayout, MdAttrLayout, PerfField, PerfLayout, Release};
+    use super::{CStr, ComponentLayout, MdAttrLayout, PerfField, PerfLayout, Release, Signs};
+
+    type Symbol = &'static CStr;
+
+    const fn signs(marker: Symbol, completed_by: Option<Symbol>, outgrown_by: Option<Symbol>) -> Signs {
+        Signs { marker, completed_by, outgrown_by }
+    }
 
     const fn field(bit: u32, offset: usize) -> PerfField {
         PerfField { bit, offset }
@@ -117,9 +144,12 @@ mod table {
 
     pub const V13: Release = Release {
         minor: 13,
-        marker: c"uct_tl_register",
+        signs: signs(
+            c"uct_tl_register", Some(c"uct_md_mkey_pack_v2"), Some(c"uct_md_mem_reg_v2"),
+        ),
         component: ComponentLayout {
-            rkey_compare: None, md_config: 64, cm_config: 112, tl_list: 160, list: 176, md_vfs_init: 200,
+            rkey_compare: None, md_config: 64, cm_config: 112, tl_list: 160, list: 176,
+            flags: 192, md_vfs_init: 200,
         },
         tl_list: 80,
         parser_has_doc: false,
@@ -129,7 +159,7 @@ mod table {
         md_attr: MdAttrLayout {
             max_alloc: 0, max_reg: 8, flags: 16, reg_mem_types: 24, reg_nonblock_mem_types: None,
             cache_mem_types: None, alloc_mem_types: 40, access_mem_types: 48, reg_cost: 56,
-            rkey_packed_size: 88, local_cpus: 96, reg_alignment: None, size: 224,
+            rkey_packed_size: 88, local_cpus: 96, reg_alignment: None, unzeroed_size: Some(224),
         },
         md_ops: &[
             Close, Query, MemAlloc13, MemFree, M::Unsupported, MemReg13, MemDereg, M::Unsupported,
@@ -143,12 +173,12 @@ mod table {
 
     pub const V14: Release = Release {
         minor: 14,
-        marker: c"uct_md_query_v2",
+        signs: signs(c"uct_md_query_v2", Some(c"uct_base_ep_connect_to_ep"), None),
         cache_ignores_rights: true,
         md_attr: MdAttrLayout {
             max_alloc: 8, max_reg: 16, flags: 24, reg_mem_types: 32, reg_nonblock_mem_types: None,
             cache_mem_types: Some(40), alloc_mem_types: 56, access_mem_types: 64, reg_cost: 80,
-            rkey_packed_size: 112, local_cpus: 120, reg_alignment: None, size: 512,
+            rkey_packed_size: 112, local_cpus: 120, reg_alignment: None, unzeroed_size: None,
         },
         md_ops: &[
             Close, Query, MemAlloc13, MemFree, M::Unsupported, MemReg14, MemDereg, M::Unsupported,
@@ -160,15 +190,16 @@ mod table {
 
     pub const V15: Release = Release {
         minor: 15,
-        marker: c"uct_base_iface_is_reachable_v2",
+        signs: signs(c"uct_base_iface_is_reachable_v2", None, Some(c"ucs_config_parser_get_env_vars")),
         component: ComponentLayout {
-            rkey_compare: None, md_config: 64, cm_config: 120, tl_list: 176, list: 192, md_vfs_init: 216,
+            rkey_compare: None, md_config: 64, cm_config: 120, tl_list: 176, list: 192,
+            flags: 208, md_vfs_init: 216,
         },
         tl_list: 88,
         has_invalidate_rma: true,
         md_attr: MdAttrLayout {
             reg_nonblock_mem_types: Some(40), cache_mem_types: Some(48), alloc_mem_types: 64,
-            access_mem_types: 72, reg_cost: 88, rkey_packed_size: 120, local_cpus: 128, size: 520,
+            access_mem_types: 72, reg_cost: 88, rkey_packed_size: 120, local_cpus: 128,
             ..V14.md_attr
         },
         internal_ops: &[
@@ -179,11 +210,12 @@ mod table {
 
     pub const V16: Release = Release {
         minor: 16,
-        marker: c"uct_rkey_compare",
+        signs: signs(c"uct_rkey_compare", None, Some(c"ucs_config_doc_nop")),
         component: ComponentLayout {
-            rkey_compare: Some(64), md_config: 72, cm_config: 128, tl_list: 184, list: 200, md_vfs_init: 224,
+            rkey_compare: Some(64), md_config: 72, cm_config: 128, tl_list: 184, list: 200,
+            flags: 216, md_vfs_init: 224,
         },
-        md_attr: MdAttrLayout { reg_alignment: Some(520), size: 528, ..V15.md_attr },
+        md_attr: MdAttrLayout { reg_alignment: Some(520), ..V15.md_attr },
         md_ops: &[
             Close, Query, MemAlloc13, MemFree, M::Unsupported, MemReg14, MemDereg, M::Unsupported,
             MkeyPack16, M::Unsupported, M::Unsupported,
@@ -197,7 +229,7 @@ mod table {
 
     pub const V17: Release = Release {
         minor: 17,
-        marker: c"uct_md_base_md_query",
+        signs: signs(c"uct_md_base_md_query", None, None),
         parser_has_doc: true,
         cache_ignores_rights: false,
         perf: PerfLayout { flags: Some(field(11, 88)), ..V16.perf },
@@ -206,10 +238,10 @@ mod table {
 
     pub const V18: Release = Release {
         minor: 18,
-        marker: c"uct_iface_fill_info_str_buf",
+        signs: signs(c"uct_iface_fill_info_str_buf", None, Some(c"uct_iface_vfs_set_dirty")),
         md_attr: MdAttrLayout {
             alloc_mem_types: 72, access_mem_types: 80, reg_cost: 96, rkey_packed_size: 128,
-            local_cpus: 136, reg_alignment: Some(528), size: 536,
+            local_cpus: 136, reg_alignment: Some(528),
             ..V17.md_attr
         },
         ..V17
@@ -217,7 +249,7 @@ mod table {
 
     pub const V19: Release = Release {
         minor: 19,
-        marker: c"uct_rkey_unpack_v2",
+        signs: signs(c"uct_rkey_unpack_v2", None, None),
         rkey_unpack_has_params: true,
         md_ops: &[
             Close, Query, MemAlloc19, MemFree, M::Unsupported, MemReg14, MemDereg, M::Unsupported,
@@ -232,7 +264,7 @@ mod table {
 
     pub const V20: Release = Release {
         minor: 20,
-        marker: c"uct_iface_mem_element_pack",
+        signs: signs(c"uct_iface_mem_element_pack", None, None),
         internal_ops: &[
             QueryV2For20, EstimatePerf, VfsRefresh, I::Unsupported, I::Unsupported, EpInvalidate,
             I::Unsupported, IsReachableV2, EpIsConnected, I::Unsupported,
@@ -242,7 +274,7 @@ mod table {
 
     pub const V21: Release = Release {
         minor: 21,
-        marker: c"uct_md_mem_elem_pack",
+        signs: signs(c"uct_md_mem_elem_pack", None, Some(c"uct_iface_query_v2")),
         md_ops: &[
             Close, Query, MemAlloc19, MemFree, M::Unsupported, MemReg14, MemDereg, M::Unsupported,
             MkeyPack16, M::Unsupported, M::Unsupported, M::Unsupported,
@@ -256,16 +288,28 @@ mod table {
 
     pub const V22: Release = Release {
         minor: 22,
-        marker: c"uct_ep_put_sgl_zcopy",
-        md_attr: MdAttrLayout { size: 544, ..V21.md_attr },
-        md_ops: &[
-            Close, Query, MemAlloc19, MemFree, M::Unsupported, MemReg14, MemDereg, M::Unsupported,
-            MkeyPack16, M::Unsupported, M::Unsupported, M::Unsupported, M::Unsupported,
-        ],
+        signs: signs(
+            c"uct_ep_put_sgl_zcopy", Some(c"uct_md_mem_query_v2"), Some(c"uct_ep_outstanding_purge"),
+        ),
         internal_ops: &[
             QueryV2For22, EstimatePerf, VfsRefresh, I::Unsupported, EpInvalidate, I::Unsupported,
             IsReachableV2, EpIsConnected, I::Unsupported, EpPutSglZcopy,
         ],
         ..V21
+    };
+
+    /// UCX's master, as of commit 9466d104a3.
+    pub const V23: Release = Release {
+        minor: 23,
+        signs: signs(c"uct_ep_get_sgl_zcopy", None, None),
+        md_ops: &[
+            Close, Query, MemAlloc19, MemFree, M::Unsupported, MemReg14, MemDereg, M::Unsupported,
+            MkeyPack16, M::Unsupported, M::Unsupported, M::Unsupported, M::Unsupported,
+        ],
+        internal_ops: &[
+            QueryV2For23, EstimatePerf, VfsRefresh, I::Unsupported, EpInvalidate, I::Unsupported,
+            IsReachableV2, EpIsConnected, I::Unsupported, EpPutSglZcopy, EpGetSglZcopy, I::Unsupported,
+        ],
+        ..V22
     };
 }

@@ -123,8 +123,8 @@ pub unsafe extern "C" fn get<const TWIN: bool>(
     status(|| transfer(ep, Direction::Get, parts, remote, rkey, completion))
 }
 
-/// A scatter-gather put, from 1.22. It is complete when it returns.
-pub unsafe extern "C" fn put_sgl<const TWIN: bool>(
+/// A scatter-gather put, from 1.22, or get, from 1.23. It is complete when it returns.
+pub unsafe extern "C" fn sgl<const TWIN: bool, const PUT: bool>(
     ep: &CopyEp<TWIN>,
     buffers: *const *const u8,
     lengths: *const usize,
@@ -141,6 +141,7 @@ pub unsafe extern "C" fn put_sgl<const TWIN: bool>(
             return Err(Status::UNSUPPORTED);
         }
         admit(ep)?;
+        let direction = if PUT { Direction::Put } else { Direction::Get };
         let (mut keys, mut pairs) = (Vec::with_capacity(count), Vec::with_capacity(count));
         for index in 0..count {
             // SAFETY: each array has `count` items, and UCX lends us the buffers for the call.
@@ -153,7 +154,7 @@ pub unsafe extern "C" fn put_sgl<const TWIN: bool>(
             };
             if local.len() > 0 {
                 let key = rkey.get()?;
-                key.covers(remote, local.len(), Direction::Put.right())?;
+                key.covers(remote, local.len(), direction.right())?;
                 keys.push(key);
                 pairs.push((local, remote));
             }
@@ -164,7 +165,7 @@ pub unsafe extern "C" fn put_sgl<const TWIN: bool>(
             ep.iface()
                 .state
                 .access
-                .copy_many(run[0], Direction::Put, now)
+                .copy_many(run[0], direction, now)
                 .map_err(|error| ep.status_of(error))?;
             rest = later;
         }

@@ -88,8 +88,8 @@ fn explains_a_ucx_that_does_not_load() {
     let user = User::new();
     user.write("libucp.so.0", "not a library");
     let found = with(&[("LD_LIBRARY_PATH", &text(user.path("")))]);
-    assert_explains(&found["ucx"], "libucp.so.0", "1.13 to 1.22");
-    assert_explains(&found["plugin"], "no UCX", "1.13 to 1.22");
+    assert_explains(&found["ucx"], "libucp.so.0", "1.13 to 1.23");
+    assert_explains(&found["plugin"], "no UCX", "1.13 to 1.23");
 }
 
 #[test]

@@ -21,12 +21,19 @@ pub mod iface {
     pub const EVENT_RECV: u64 = 1 << 1;
     pub const EVENT_FD: u64 = 1 << 3;
     pub const V2_PUT_SGL_ZCOPY: u64 = 1 << 0;
+    pub const V2_GET_SGL_ZCOPY: u64 = 1 << 1;
 }
 
-/// `UCT_IFACE_ATTR_FIELD_*`
+/// `UCT_IFACE_ATTR_FIELD_*`, as of 1.23.
 pub mod iface_attr_field {
     pub const MAX_PUT_SGL_ZCOPY_COUNT: u64 = 1 << 0;
-    pub const CAP_FLAGS: u64 = 1 << 1;
+    pub const MAX_GET_SGL_ZCOPY_COUNT: u64 = 1 << 1;
+    pub const CAP_FLAGS: u64 = 1 << 2;
+}
+
+/// `UCT_COMPONENT_ATTR_FIELD_*`
+pub mod component_attr_field {
+    pub const MD_RESOURCE_COUNT: u64 = 1 << 1;
 }
 
 /// `UCT_IFACE_PARAM_FIELD_*`
@@ -66,6 +73,7 @@ pub mod md {
     pub const ALLOC: u64 = 1 << 0;
     pub const REG: u64 = 1 << 1;
     pub const NEED_RKEY: u64 = 1 << 3;
+    pub const RKEY_PTR: u64 = 1 << 6;
     pub const INVALIDATE: u64 = 1 << 8;
     pub const INVALIDATE_RMA: u64 = 1 << 11;
 }
@@ -119,6 +127,7 @@ pub const UCT_AM_ID_MAX: usize = 32;
 pub const UCT_AM_TRACE_TYPE_SEND: u32 = 0;
 pub const UCT_AM_TRACE_TYPE_RECV: u32 = 1;
 pub const UCT_CB_PARAM_FLAG_DESC: u32 = 1 << 0;
+pub const UCT_COMPONENT_FLAG_RKEY_PTR: u64 = 1 << 1;
 pub const UCT_DEVICE_TYPE_SHM: u32 = 1;
 pub const UCT_EVENT_SEND_COMP: u32 = 1 << 0;
 pub const UCT_EVENT_RECV: u32 = 1 << 1;

@@ -32,6 +32,15 @@ pub struct ConfigEntry {
 /// `sizeof(uct_iface_config_t)`
 pub const IFACE_CONFIG_SIZE: usize = 32;
 
+/// The start of `uct_component_attr_t`.
+#[derive(Default)]
+#[repr(C)]
+pub struct ComponentAttr {
+    pub field_mask: u64,
+    pub name: [c_char; 16],
+    pub md_resource_count: c_uint,
+}
+
 /// `uct_md_t`
 #[repr(C)]
 pub struct MdBase {
@@ -230,11 +239,12 @@ pub struct IfaceAttr {
     pub ctl_device: u8,
 }
 
-/// The start of `uct_iface_attr_v2_t`, as of 1.22.
+/// The start of `uct_iface_attr_v2_t`, as of 1.23.
 #[repr(C)]
 pub struct IfaceAttrV2 {
     pub field_mask: u64,
     pub max_put_sgl_zcopy_count: usize,
+    pub max_get_sgl_zcopy_count: usize,
     pub cap_flags: u64,
 }
 

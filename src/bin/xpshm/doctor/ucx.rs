@@ -13,7 +13,7 @@ use crate::launch::{self, ucx::Config};
 use crate::ranks::ucp;
 use crate::{plugin, programs};
 
-const GET_UCX: &str = "Put the lib folder of a UCX from 1.13 to 1.22 on LD_LIBRARY_PATH.";
+const GET_UCX: &str = "Put the lib folder of a UCX from 1.13 to 1.23 on LD_LIBRARY_PATH.";
 
 #[derive(Serialize, Deserialize)]
 pub struct Ucx {
