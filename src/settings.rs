@@ -44,6 +44,10 @@ pub struct Settings {
     pub cells: usize,
     /// Whether peers are taken to be on another core complex. `None` measures it.
     pub distant: Option<bool>,
+    /// Whether large blocks of `malloc` come from memory that peers can map.
+    pub heap: bool,
+    /// The shared heap's budget in bytes, a multiple of 2 MiB.
+    pub heap_max: usize,
 }
 
 /// One setting.
@@ -127,6 +131,12 @@ settings! {
         "How many full-size buffers the senders without a ring share.";
     "DISTANT" = "auto", distant from flag_or_auto, YES_NO_OR_AUTO,
         "Treat peers as on another core complex, and write long messages past the caches.";
+    "HEAP" = "n", heap from flag, YES_OR_NO,
+        "Under xpshm run, serve large blocks of malloc from memory that peers can map.";
+    "HEAP_MAX" = "256m",
+        heap_max from |text| count(text, 4 << 20, 1 << 40).map(|n| n.next_multiple_of(2 << 20)),
+        "a size from 4m to 1t, such as 256m, 256MB or 4g",
+        "The most bytes in a process's shared heap, and so the most that a fork copies.";
 }
 
 impl Setting {
@@ -183,6 +193,8 @@ impl Default for Settings {
             slots: 0,
             cells: 0,
             distant: None,
+            heap: false,
+            heap_max: 0,
         };
         for setting in ALL {
             (setting.store)(&mut settings, setting.default).expect("defaults are valid");
@@ -307,6 +319,7 @@ mod tests {
             ("MAX_PINNED", "-1"),
             ("MAX_PINNED", "1.5g"),
             ("MAX_PINNED", "99999999999t"),
+            ("HEAP_MAX", "inf"),
             ("SLOTS", "48"),
             ("LANES", "33"),
             ("CELLS", ""),
