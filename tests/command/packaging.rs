@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::launchers::checked_program;
-use crate::support::{Job, Mpi, Ucx, prefix};
+use crate::support::{Job, Mpi, Ucx, plugin, prefix};
 use crate::{User, assert_carried, source, stdout};
 
 fn quick(program: impl AsRef<Path>, target: &Path) -> Command {
@@ -57,6 +57,43 @@ fn assert_runs_a_job(user: &User, xpshm: &Path) {
     let job = mpi.launch(2).env("XDG_CACHE_HOME", user.path("cache"));
     let job = job.arg(xpshm).arg("run").arg(checked_program(mpi));
     assert_carried(&job.run(), 2);
+}
+
+/// Crates that only the command has a use for.
+const COMMAND_CRATES: [&str; 4] = ["clap", "comfy_table", "indicatif", "plotters"];
+
+fn command_crates_in(text: &str) -> Vec<&'static str> {
+    let text = text.replace('-', "_");
+    let found = COMMAND_CRATES.into_iter();
+    found.filter(|name| text.contains(name)).collect()
+}
+
+/// What a build of the checkout compiles, and with which features.
+fn tree(options: &str) -> String {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["tree", "--locked", "--edges=no-dev", "--format={lib} {f}"]);
+    stdout(cargo.args(options.split(' ')).current_dir(source("")))
+}
+
+#[test]
+fn the_library_alone_compiles_nothing_of_the_command() {
+    let alone = tree("-p xpshm --no-default-features --features hjelmn,hpe,device");
+    assert_eq!(command_crates_in(&alone), [""; 0]);
+}
+
+#[test]
+fn choosing_back_ends_in_a_checkout_keeps_the_command() {
+    let chosen = tree("--no-default-features --features hjelmn");
+    assert!(chosen.contains("uct_xpshm command,hjelmn\n"), "{chosen}");
+    assert_eq!(command_crates_in(&chosen), COMMAND_CRATES);
+}
+
+#[test]
+fn the_plugin_holds_nothing_of_the_command() {
+    let symbols = |file: &Path| stdout(Command::new("nm").arg(file));
+    let command = symbols(env!("CARGO_BIN_EXE_xpshm").as_ref());
+    assert_eq!(command_crates_in(&command), COMMAND_CRATES);
+    assert_eq!(command_crates_in(&symbols(&plugin())), [""; 0]);
 }
 
 #[test]
