@@ -118,13 +118,14 @@ fn one_run_gives_markdown_json_and_a_plot() {
         .arg(&svg_file)
         .run();
     let heading = "| size | rate | xpshm | ucx | posix | alt1 | vs ucx | vs posix | vs alt1 |";
-    assert!(outcome.stdout.contains(heading), "{outcome}");
+    let unpadded = Vec::from_iter(outcome.stdout.split_whitespace()).join(" ");
+    assert!(unpadded.contains(heading), "{outcome}");
 
     let found: Value = serde_json::from_slice(&fs::read(json_file).unwrap()).unwrap();
     let row = &found["cases"][0]["rows"][1];
     assert_eq!(list(&row["samples_ns"]["alt1"]).len(), 6);
     let printed = format!("| {:.2}× |", number(&row["ratios"]["ucx"]["median"]));
-    assert!(outcome.stdout.contains(&printed), "{outcome}");
+    assert!(unpadded.contains(&printed), "{outcome}");
 
     let svg = fs::read_to_string(svg_file).unwrap();
     assert_eq!(svg.matches("<circle").count(), 6);

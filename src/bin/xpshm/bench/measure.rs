@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use indicatif::ProgressBar;
 
 use super::distance;
 use super::lineup::{Contender, Entrant};
-use super::progress::Progress;
 use super::results::{Cost, Flights, Point};
 use super::tools::Tools;
 use crate::ranks::carried::Carried;
@@ -59,7 +59,7 @@ pub fn measure(
     points: &[Point],
     tools: &Tools,
     effort: Effort,
-    progress: &mut Progress,
+    progress: &ProgressBar,
 ) -> Result<(Vec<Record>, Vec<Flights>)> {
     let mut flights = vec![Flights::new(); points.len()];
     let blank = Record {
@@ -70,7 +70,7 @@ pub fn measure(
     let mut iterations = vec![vec![FEWEST_ITERATIONS; points.len()]; contenders.len()];
     let largest = points.iter().map(|point| point.bytes).max().unwrap_or(0);
     for launch in 0..effort.launches {
-        progress.show(&format!("launch {}: starting", launch + 1));
+        progress.set_message(format!("launch {}: starting", launch + 1));
         let mut players = Vec::new();
         for (contender, record) in contenders.iter().zip(&mut records) {
             let entrant = contender.start(tools, largest);
@@ -91,7 +91,7 @@ pub fn measure(
             gathered.with_context(|| contender.name.clone())?;
         }
         for (index, point) in points.iter().enumerate() {
-            progress.show(&format!("launch {}: {}", launch + 1, point.label()));
+            progress.set_message(format!("launch {}: {}", launch + 1, point.label()));
             for (player, iterations) in players.iter_mut().zip(&mut iterations) {
                 player.settle(point, &mut iterations[index])?;
             }
@@ -102,7 +102,7 @@ pub fn measure(
                     players[who].record.times[index].push(time);
                 }
             }
-            progress.advance();
+            progress.inc(1);
         }
         finish(players)?;
     }

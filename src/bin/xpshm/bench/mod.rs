@@ -6,7 +6,6 @@ mod lineup;
 mod measure;
 mod noise;
 mod plot;
-mod progress;
 mod results;
 mod stats;
 mod table;
@@ -20,7 +19,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser};
+use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::ranks::grid::Style;
 use crate::ranks::settings::parse_assignment;
 use crate::ranks::units::parse_size;
 use crate::ranks::{self, Unavailable, cpus, job};
@@ -28,9 +29,7 @@ use cases::{CASES, Case, Setup};
 use lineup::Tuning;
 use measure::Effort;
 use noise::Noise;
-use progress::Progress;
 use results::{CaseResult, Cost, Point, Results, Row, Scale, Status};
-use table::Style;
 use tools::Tools;
 
 const MOST_PEERS_TO_RELAUNCH: usize = 256;
@@ -38,10 +37,10 @@ const MOST_PEERS_TO_RELAUNCH: usize = 256;
 #[derive(clap::Args)]
 pub struct Args {
     /// Cases to run [default: all but the ceilings]
-    #[arg(short, long, visible_alias = "case", value_delimiter = ',', value_parser = case_names())]
+    #[arg(short, long, value_delimiter = ',', value_parser = case_names())]
     cases: Vec<String>,
     /// Message sizes, such as 8,64k,4m [default: each case's own]
-    #[arg(short, long, visible_alias = "size", value_delimiter = ',', value_parser = parse_size)]
+    #[arg(short, long, value_delimiter = ',', value_parser = parse_size)]
     sizes: Vec<usize>,
     /// Numbers of idle peers, for the idle case
     #[arg(long, value_delimiter = ',', default_value = "1,127,1270", value_parser = count())]
@@ -77,7 +76,7 @@ pub struct Args {
     #[arg(long)]
     markdown: bool,
     /// Write a plot of the ratios
-    #[arg(long, visible_alias = "plot", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
 }
 
@@ -177,7 +176,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let ending = style.map_or(json.clone(), |_| table::footer(&results));
     stdout().write_all(ending.as_bytes())?;
     save(json_file, &json)?;
-    save(args.svg.as_deref(), &plot::svg(&results))?;
+    save(args.svg.as_deref(), &plot::svg(&results)?)?;
 
     let with = |status| {
         let cases = results.cases.iter().filter(|case| case.status == status);
@@ -197,19 +196,25 @@ fn save(path: Option<&Path>, text: &str) -> Result<()> {
 /// Prints each case's table as soon as it is ready.
 fn run(args: &Args, tools: &Tools, style: Option<Style>) -> Result<Results> {
     let wanted: Vec<_> = CASES.iter().filter(|case| args.wants(case)).collect();
-    let mut progress = Progress::new(wanted.iter().map(|case| args.steps(case)).sum());
+    let look = ProgressStyle::with_template("[{prefix}] {bar:20} {msg}")?;
     let mut cases = Vec::new();
-    for case in wanted {
-        progress.begin(case.name, args.steps(case));
+    for (number, case) in (1..).zip(&wanted) {
+        let place = format!("{number}/{} {}", wanted.len(), case.name);
+        let progress = ProgressBar::new(args.steps(case) as u64).with_style(look.clone());
+        // A log gets one line for each case.
+        if progress.is_hidden() {
+            eprintln!("[{place}]");
+        }
+        progress.set_prefix(place);
         let mut result = CaseResult {
             name: case.name,
             title: case.title,
             ..CaseResult::default()
         };
         let noise = Noise::listen();
-        let outcome = run_case(case, args, tools, &mut progress, &mut result);
+        let outcome = run_case(case, args, tools, &progress, &mut result);
         result.other_work_cpus = noise.and_then(|noise| noise.cpus()).ok();
-        progress.erase();
+        progress.finish_and_clear();
         job::check_interrupts()?;
         if let Err(error) = outcome {
             (result.status, result.reason) = match error.downcast_ref::<Unavailable>() {
@@ -241,7 +246,7 @@ fn run_case(
     case: &Case,
     args: &Args,
     tools: &Tools,
-    progress: &mut Progress,
+    progress: &ProgressBar,
     result: &mut CaseResult,
 ) -> Result<()> {
     let tuning = Tuning {

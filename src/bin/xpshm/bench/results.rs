@@ -27,6 +27,18 @@ pub struct Results {
     pub cases: Vec<CaseResult>,
 }
 
+impl Results {
+    pub fn machine(&self) -> String {
+        let mpi = self.mpi.as_ref().map(|mpi| format!(", {mpi}"));
+        format!(
+            "{}, {} cores{}",
+            self.cpu,
+            self.cores,
+            mpi.unwrap_or_default()
+        )
+    }
+}
+
 #[derive(Default, Serialize)]
 pub struct CaseResult {
     pub name: &'static str,

@@ -1,15 +1,9 @@
 //! The results as text or as Markdown.
 
 use super::results::{CaseResult, Results, Row, SUBJECT, Scale, Status};
-use crate::ranks::grid::Grid;
+use crate::ranks::grid::{self, Style};
 
 const TOLERABLE_OTHER_WORK_CPUS: f64 = 0.15;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Style {
-    Plain,
-    Markdown,
-}
 
 pub fn case(case: &CaseResult, style: Style) -> String {
     let (name, title) = (case.name, case.title);
@@ -21,13 +15,8 @@ pub fn case(case: &CaseResult, style: Style) -> String {
         Style::Plain => (format!("{name}: {title}{ranks}\n"), "  "),
         Style::Markdown => (format!("### {title}{ranks}\n\n"), ""),
     };
-    let grids = [times(case), scale(&case.scale)];
-    for grid in grids.iter().filter(|grid| grid.0.len() > 1) {
-        text += &match style {
-            Style::Plain => grid.plain(),
-            Style::Markdown => grid.markdown() + "\n",
-        };
-    }
+    text += &times(case, style);
+    text += &scale(&case.scale, style);
     let reason = case.reason.as_deref().unwrap_or_default();
     let verdict = match (case.status, &case.carried) {
         (Status::Ok, Some(carried)) => format!("UCX {}; {carried}", carried.ucx),
@@ -45,20 +34,12 @@ pub fn case(case: &CaseResult, style: Style) -> String {
 
 /// What the figures were measured on, and how.
 pub fn footer(results: &Results) -> String {
-    let Results {
-        cpu,
-        cores,
-        launches,
-        rounds,
-        turn_ms,
-        ..
-    } = results;
-    let mpi = results.mpi.as_ref().map(|mpi| format!(", {mpi}"));
     let mut text = format!(
-        "{cpu}, {cores} cores{}. Times are per message. A ratio above 1 means that xpshm is faster.\n\
-         Each is the median of {} paired turns of {turn_ms} ms.\n",
-        mpi.unwrap_or_default(),
-        launches * rounds,
+        "{}. Times are per message. A ratio above 1 means that xpshm is faster.\n\
+         Each is the median of {} paired turns of {} ms.\n",
+        results.machine(),
+        results.launches * results.rounds,
+        results.turn_ms,
     );
     if !results.env.is_empty() {
         text += &format!("xpshm ran with {}\n", results.env.join(" "));
@@ -69,7 +50,7 @@ pub fn footer(results: &Results) -> String {
     text
 }
 
-fn times(case: &CaseResult) -> Grid {
+fn times(case: &CaseResult, style: Style) -> String {
     let others = &case.against;
     let rivals = others.iter().filter(|name| !name.starts_with("alt"));
     let has_fastest = rivals.count() > 1;
@@ -89,15 +70,10 @@ fn times(case: &CaseResult) -> Grid {
         cells.push(format!("{:.2}–{:.2}", spread.q1, spread.q3));
         cells
     };
-    Grid(
-        [heading]
-            .into_iter()
-            .chain(case.rows.iter().map(line))
-            .collect(),
-    )
+    grid::table(style, heading, case.rows.iter().map(line).collect())
 }
 
-fn scale(scale: &[Scale]) -> Grid {
+fn scale(scale: &[Scale], style: Style) -> String {
     let heading = [
         "",
         "start-up",
@@ -123,12 +99,7 @@ fn scale(scale: &[Scale]) -> Grid {
         ]
     };
     let heading = heading.map(String::from).into();
-    Grid(
-        [heading]
-            .into_iter()
-            .chain(scale.iter().map(line))
-            .collect(),
-    )
+    grid::table(style, heading, scale.iter().map(line).collect())
 }
 
 fn ratio(ratio: f64) -> String {
@@ -178,10 +149,10 @@ mod tests {
             ..CaseResult::default()
         };
         assert_eq!(
-            times(&case).markdown(),
-            "| size | rate | xpshm | ucx | ob1 | vs ucx | vs ob1 | vs fastest | quartiles |\n\
-             |---|--:|--:|--:|--:|--:|--:|--:|--:|\n\
-             | 2 KiB | 2.05 GB/s | 1.00 µs | 3.00 µs | 2.00 µs | 3.00× | 2.00× | 2.00× | 2.00–2.00 |\n"
+            times(&case, Style::Markdown),
+            "| size  |      rate |   xpshm |     ucx |     ob1 | vs ucx | vs ob1 | vs fastest | quartiles |\n\
+             |-------|-----------|---------|---------|---------|--------|--------|------------|-----------|\n\
+             | 2 KiB | 2.05 GB/s | 1.00 µs | 3.00 µs | 2.00 µs |  3.00× |  2.00× |      2.00× | 2.00–2.00 |\n\n"
         );
     }
 }

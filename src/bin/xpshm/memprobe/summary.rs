@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::ranks::footprint::Footprint;
-use crate::ranks::grid::Grid;
+use crate::ranks::grid::{self, Style};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Range {
@@ -91,7 +91,7 @@ pub fn table(runs: &[(&str, &Stages)]) -> String {
             rows.push(row);
         }
     }
-    Grid(rows).plain()
+    grid::table(Style::Plain, rows.remove(0), rows)
 }
 
 #[cfg(test)]

@@ -1,31 +1,29 @@
-//! Lays cells out in columns.
+//! Tables whose first column is text, and whose others are figures.
 
-/// A heading and rows. The first column is text, and the others are figures.
-pub struct Grid(pub Vec<Vec<String>>);
+use comfy_table::{CellAlignment, Table, presets};
 
-impl Grid {
-    pub fn plain(&self) -> String {
-        let line = |cells: Vec<String>| format!("  {}\n", cells.join("  ").trim_end());
-        self.padded().map(line).collect()
+#[derive(Clone, Copy)]
+pub enum Style {
+    Plain,
+    Markdown,
+}
+
+/// Empty if there are no rows.
+pub fn table(style: Style, heading: Vec<String>, rows: Vec<Vec<String>>) -> String {
+    if rows.is_empty() {
+        return String::new();
     }
-
-    pub fn markdown(&self) -> String {
-        let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
-        let mut lines: Vec<_> = self.0.iter().cloned().map(line).collect();
-        lines.insert(1, format!("|---|{}\n", "--:|".repeat(self.0[0].len() - 1)));
-        lines.concat()
+    let (preset, padding, ending) = match style {
+        Style::Plain => (presets::NOTHING, (2, 0), "\n"),
+        Style::Markdown => (presets::ASCII_MARKDOWN, (1, 1), "\n\n"),
+    };
+    let mut table = Table::new();
+    table.load_preset(preset).set_header(heading).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding(padding);
+        if index > 0 {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
     }
-
-    fn padded(&self) -> impl Iterator<Item = Vec<String>> {
-        let pad = |(column, cell): (usize, &String)| {
-            let widths = self.0.iter().map(|row| row[column].chars().count());
-            let width = widths.max().unwrap_or(0);
-            match column {
-                0 => format!("{cell:<width$}"),
-                _ => format!("{cell:>width$}"),
-            }
-        };
-        let rows = self.0.iter();
-        rows.map(move |row| row.iter().enumerate().map(pad).collect())
-    }
+    table.trim_fmt() + ending
 }
