@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 
-use super::link::{Link, Timing, Turn, Words};
-use super::{Place, Unavailable, cpus, pattern};
+use super::link::{Link, Place, Timing, Turn, Words};
+use super::{Unavailable, cpus, pattern};
 
 /// Room for the two ranks' counters, and a multiple of any page size.
 const HEADER: usize = 64 << 10;

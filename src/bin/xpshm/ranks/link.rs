@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Instant;
 
@@ -11,7 +12,14 @@ use anyhow::{Context, Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 
-use super::{Place, Unavailable};
+use super::Unavailable;
+
+/// Where a rank stands in its job.
+#[derive(clap::Args)]
+pub struct Place {
+    pub directory: PathBuf,
+    pub rank: usize,
+}
 
 pub struct Link(BufReader<UnixStream>);
 
@@ -34,7 +42,7 @@ impl Words {
 }
 
 impl Link {
-    pub(super) fn connect(place: &Place) -> Result<Self> {
+    pub fn connect(place: &Place) -> Result<Self> {
         // A rank that spins on a peer would not see its socket close.
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
         let socket = UnixStream::connect(place.directory.join("control"))?;

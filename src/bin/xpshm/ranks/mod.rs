@@ -10,6 +10,7 @@ pub mod footprint;
 pub mod grid;
 pub mod job;
 mod link;
+mod own;
 pub mod pattern;
 mod perftest;
 pub mod settings;
@@ -18,16 +19,17 @@ pub mod ucp;
 pub mod ucp_job;
 mod ucp_rank;
 mod ucp_turns;
+mod unavailable;
 pub mod units;
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use anyhow::Result;
 
-use link::Link;
+use link::{Link, Place};
+pub use own::{allow_many_descriptors, command_line, executable};
+pub use unavailable::Unavailable;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,35 +65,6 @@ enum Role {
         #[command(flatten)]
         place: Place,
     },
-}
-
-/// Where a rank stands in its job.
-#[derive(clap::Args)]
-struct Place {
-    directory: PathBuf,
-    rank: usize,
-}
-
-/// Something that this machine lacks, which is a reason to skip and not a failure.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Unavailable(pub String);
-
-/// The command line that starts this executable in a role, short of its place.
-pub fn command_line(role: &str, arguments: &[&Path]) -> Result<Vec<OsString>> {
-    let mut line = vec![executable()?.into(), "rank".into(), role.into()];
-    line.extend(arguments.iter().map(OsString::from));
-    Ok(line)
-}
-
-pub fn executable() -> Result<PathBuf> {
-    std::env::current_exe().context("cannot find the xpshm executable")
-}
-
-/// A thousand workers need several thousand descriptors.
-pub fn allow_many_descriptors() -> Result<()> {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {

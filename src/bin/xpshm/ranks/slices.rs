@@ -11,9 +11,9 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use uct_xpshm::slices::{Export, Remote, Rights};
 
-use super::link::{Link, Timing, Turn};
+use super::link::{Link, Place, Timing, Turn};
 use super::units::parse_size;
-use super::{Place, Unavailable, cpus, pattern};
+use super::{Unavailable, cpus, pattern};
 
 /// The direction, and then the array: its kind of memory and its size.
 pub const OPERATIONS: [&str; 8] = [

@@ -13,10 +13,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 
-use super::link::{Link, Turn};
+use super::link::{Link, Place, Turn};
 use super::ucp::{self, Context, Endpoint, Exchange, Worker};
 use super::ucp_turns::Pair;
-use super::{Place, cpus, pattern};
+use super::{cpus, pattern};
 
 struct Workers {
     context: Context,
