@@ -261,7 +261,7 @@ fn count(text: &str, least: usize, most: usize) -> Option<usize> {
 }
 
 /// As in UCX, every unit is a power of 1024.
-fn size(text: &str) -> Option<usize> {
+pub fn size(text: &str) -> Option<usize> {
     let text = text.to_ascii_lowercase();
     if text == "inf" {
         return Some(usize::MAX);

@@ -4,19 +4,9 @@ const SUFFIXES: [(&str, usize); 3] = [("G", 1 << 30), ("M", 1 << 20), ("K", 1 <<
 /// MPI counts bytes in an `int`.
 const LARGEST: usize = 1 << 30;
 
-/// For clap: `4096`, `4k`, `4KB`, `4KiB`.
+/// For clap: the size of a message.
 pub fn parse_size(text: &str) -> Result<usize, String> {
-    let upper = text.trim().to_ascii_uppercase();
-    let digits = upper.find(|c: char| !c.is_ascii_digit());
-    let (number, suffix) = upper.split_at(digits.unwrap_or(upper.len()));
-    let unit = match suffix {
-        "" | "B" => Some(1),
-        _ => SUFFIXES.iter().find_map(|&(letter, unit)| {
-            matches!(suffix.strip_prefix(letter)?, "" | "B" | "IB").then_some(unit)
-        }),
-    };
-    let bytes = unit.and_then(|unit| number.parse::<usize>().ok()?.checked_mul(unit));
-    let bytes = bytes.filter(|bytes| (1..=LARGEST).contains(bytes));
+    let bytes = uct_xpshm::settings::size(text).filter(|bytes| (1..=LARGEST).contains(bytes));
     bytes.ok_or_else(|| "expected a size from 1 to 1g, such as 8, 64k or 4m".into())
 }
 
@@ -35,21 +25,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sizes_are_read_in_the_usual_spellings() {
-        for text in ["65536", "65536b", "64k", "64K", "64KB", "64KiB"] {
-            assert_eq!(parse_size(text), Ok(65536), "{text}");
-        }
-        for text in [
-            "",
-            "0",
-            "k",
-            "-1",
-            "1.5k",
-            "4x",
-            "4kk",
-            "2g",
-            "99999999999999999g",
-        ] {
+    fn a_message_is_from_one_byte_to_a_gibibyte() {
+        assert_eq!(["1", "1GiB"].map(parse_size), [Ok(1), Ok(1 << 30)]);
+        for text in ["0", "1025m", "inf"] {
             assert!(parse_size(text).is_err(), "{text}");
         }
     }
