@@ -103,6 +103,17 @@ fn mistakes_get_a_clear_error() {
     let rows = [
         (memprobe("1"), "--ranks"),
         (
+            memprobe("4096").args(["--size", "1g"]),
+            "MiB of memory, and",
+        ),
+        (
+            Mpi::OpenMpi
+                .launch(2)
+                .args(["env", "OMPI_COMM_WORLD_LOCAL_SIZE=4096"])
+                .args([XPSHM, "memprobe", "--size", "1g"]),
+            "try fewer ranks",
+        ),
+        (
             memprobe("2").arg("--stock"),
             "are for `mpirun xpshm memprobe`",
         ),

@@ -4,21 +4,19 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
-use nix::sys::statvfs::statvfs;
+use anyhow::Result;
 
 use super::cases::Setup;
 use super::results::{Cost, Role, SUBJECT};
 use super::tools::{Flavour, Tools};
 use crate::ranks::footprint::Footprint;
 use crate::ranks::job::Job;
+use crate::ranks::room::Needs;
 use crate::ranks::settings::Settings;
-use crate::ranks::{self, Unavailable, bare, cpus, footprint, ucp_job};
+use crate::ranks::{self, bare, cpus, ucp_job};
 
 /// Idle workers live in at most this many processes.
 const IDLE_HOSTS: usize = 4;
-/// What a worker of stock UCX takes, generously. Half of it is in /dev/shm.
-const WORKER_KIB: u64 = 6 << 10;
 const MOST_FAN_IN_RANKS: usize = 16;
 
 /// Open MPI declines UCX on a node with no network adapter, unless it is told otherwise.
@@ -160,20 +158,6 @@ fn program(setup: Setup, idle_peers: usize) -> Result<Program> {
     })
 }
 
-/// Every contender is held to stock UCX's needs, so that a case is skipped before any has started.
-fn check_room_for(workers: usize) -> Result<()> {
-    let needed = workers as u64 * WORKER_KIB;
-    let in_shm = statvfs("/dev/shm").map(|shm| shm.blocks_available() * shm.fragment_size() / 1024);
-    let fits = footprint::available_kib().is_none_or(|free| free >= needed)
-        && in_shm.ok().is_none_or(|free| free >= needed / 2);
-    let mib = needed >> 10;
-    let why = format!(
-        "{workers} idle peers need {mib} MiB free, half of it in /dev/shm; try fewer --peers"
-    );
-    ensure!(fits, Unavailable(why));
-    Ok(())
-}
-
 fn through_ucx(tools: &Tools) -> Result<Vec<String>> {
     let mut settings: Vec<String> = match tools.mpi()?.flavour {
         Flavour::OpenMpi => OPEN_MPI_OVER_UCX.map(String::from).into(),
@@ -246,7 +230,11 @@ impl Contender {
 
     /// Rank 0 talks once with every other worker, and then takes turns with rank 1.
     fn start_ucp(&self, library: &Path, idle_peers: usize) -> Result<Entrant> {
-        check_room_for(idle_peers)?;
+        let needs = Needs {
+            workers: idle_peers,
+            ..Needs::default()
+        };
+        needs.check("try fewer --peers")?;
         let hosts = idle_peers.min(IDLE_HOSTS);
         let mut workers = vec![1, 1];
         workers.extend((0..hosts).map(|host| (idle_peers + host) / hosts));

@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use serde::Serialize;
 
+use crate::ranks::room::Needs;
 use crate::ranks::settings::parse_assignment;
 use crate::ranks::units::parse_size;
 
@@ -39,6 +40,16 @@ pub struct Args {
 }
 
 impl Args {
+    /// Each of this node's ranks has an endpoint and an inbox for every rank of the job.
+    pub(super) fn check_room(&self, on_node: usize, in_job: usize) -> Result<()> {
+        let needs = Needs {
+            workers: on_node,
+            endpoints: on_node * in_job,
+            buffer_bytes: on_node * in_job * self.size,
+        };
+        needs.check("try fewer ranks, or a smaller --size")
+    }
+
     pub(super) fn print(&self, findings: &impl Serialize, text: &str) -> Result<()> {
         match self.json {
             true => writeln!(stdout(), "{}", serde_json::to_string_pretty(findings)?)?,

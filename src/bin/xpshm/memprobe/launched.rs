@@ -65,6 +65,7 @@ pub fn probe(args: &Args, launched_ranks: usize) -> Result<()> {
          leave out --ranks and --ucx"
     );
     if env::var_os(PREPARED).is_none() {
+        args.check_room(launcher::ranks_on_node().unwrap_or(1), launched_ranks)?;
         return start_again(args);
     }
     let named = args.mpi_library.clone().map(|library| vec![library]);

@@ -18,9 +18,17 @@ const DAEMONS: [&str; 8] = [
 const OPEN_MPI_LIBRARIES: &[&str] = &["libmpi.so.40"];
 const MPICH_LIBRARIES: &[&str] = &["libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12"];
 
+fn number(variable: &str) -> Option<usize> {
+    env::var(variable).ok()?.parse().ok()
+}
+
+/// Slurm has no such figure for one node.
+pub fn ranks_on_node() -> Option<usize> {
+    number("OMPI_COMM_WORLD_LOCAL_SIZE").or_else(|| number("MPI_LOCALNRANKS"))
+}
+
 /// How many ranks the launcher started, if there is one.
 pub fn world_size() -> Option<usize> {
-    let number = |name| env::var(name).ok()?.parse().ok();
     // Slurm also sets its variable in steps that have no MPI.
     let by_slurm = || env::var_os("PMIX_RANK").and_then(|_| number("SLURM_STEP_NUM_TASKS"));
     (number("OMPI_COMM_WORLD_SIZE").or_else(|| number("PMI_SIZE"))).or_else(by_slurm)

@@ -42,6 +42,7 @@ pub fn probe(args: &Args) -> Result<()> {
     ranks::allow_many_descriptors()?;
     let library = ucp::library(args.ucx.as_deref())?;
     let ranks = args.ranks.unwrap_or(cpus::cores()?.len().max(2));
+    args.check_room(ranks, ranks)?;
 
     // One after the other: pages that both jobs had mapped would be shared out between them.
     let run = |settings| run(&settings, &library, ranks, args.size);

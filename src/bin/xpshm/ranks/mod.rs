@@ -13,6 +13,7 @@ mod link;
 mod own;
 pub mod pattern;
 mod perftest;
+pub mod room;
 pub mod settings;
 pub mod slices;
 pub mod ucp;
