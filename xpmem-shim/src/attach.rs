@@ -4,10 +4,11 @@
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use crate::backend::{Address, READ_WRITE};
-use crate::export::Driver;
+use crate::backend::Address;
+use crate::constants::READ_WRITE;
+use crate::driver::Driver;
+use crate::error::Error;
 use crate::memory::page_size;
-use crate::{Error, SegmentId};
 
 /// Access to one export. It is released once its clones and attachments are all dropped.
 #[derive(Clone, Debug)]
@@ -20,8 +21,8 @@ struct Granted {
 }
 
 impl Permit {
-    pub(crate) fn new(driver: &Arc<Driver>, segment: SegmentId) -> Result<Self, Error> {
-        let id = driver.backend()?.get(segment.0, READ_WRITE)?;
+    pub(crate) fn new(driver: &Arc<Driver>, segment: i64) -> Result<Self, Error> {
+        let id = driver.backend()?.get(segment, READ_WRITE)?;
         Ok(Self(Arc::new(Granted {
             driver: Arc::clone(driver),
             id,

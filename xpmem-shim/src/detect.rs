@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::backend;
 use crate::device_file::{self, blame};
-use crate::export::Driver;
+use crate::driver::Driver;
+use crate::error::{Error, Unusable};
+use crate::export::Xpmem;
 use crate::library::Library;
 use crate::search::Search;
-use crate::self_test::Failure;
-use crate::{Choice, Unusable, Variant, Xpmem, self_test};
+use crate::self_test::{Failure, Scope};
+use crate::variant::{Choice, Variant};
+use crate::{backend, self_test};
 
 /// What [`detect`] may use.
 #[derive(Clone, Debug, Default)]
@@ -48,16 +50,25 @@ impl Detection {
 ///
 /// If none does, the result describes the first that was found. Each call leaves a descriptor open
 /// for good, so call it once in a process, and once more in a forked child that needs XPMEM.
+/// Only [`Unusable::Shortage`] is worth another call.
 pub fn detect(options: &Options) -> Detection {
+    detect_within(options, Scope::Covering)
+}
+
+/// As [`detect`], for a caller that makes its own exports. None of the program's memory is exported
+/// until it does.
+pub fn detect_without_exporting(options: &Options) -> Detection {
+    detect_within(options, Scope::OnePage)
+}
+
+fn detect_within(options: &Options, scope: Scope) -> Detection {
+    let shortage = || device_file::fault().is_none().then(self_test::shortage)?;
     let detection = match (options.choice, &options.library) {
         (Choice::None, _) => Detection::nothing(Unusable::SwitchedOff),
         (Choice::Only(variant), _) if !variant.is_compiled_in() => {
             Detection::nothing(Unusable::NotCompiledIn(variant))
         }
-        (Choice::Only(Variant::Device), _) => try_device(),
-        (choice, Some(path)) => Library::open(path)
-            .map_or_else(Detection::nothing, |library| try_library(&library, choice)),
-        (choice, None) => search(choice),
+        _ => shortage().map_or_else(|| find(options, scope), Detection::nothing),
     };
     match &detection.xpmem {
         Ok(xpmem) => {
@@ -68,15 +79,30 @@ pub fn detect(options: &Options) -> Detection {
     detection
 }
 
-fn search(choice: Choice) -> Detection {
+fn find(options: &Options, scope: Scope) -> Detection {
+    match (options.choice, &options.library) {
+        (Choice::Only(Variant::Device), _) => try_device(scope),
+        (choice, Some(path)) => Library::open(path).map_or_else(Detection::nothing, |library| {
+            try_library(&library, choice, scope)
+        }),
+        (choice, None) => search(choice, scope),
+    }
+}
+
+fn search(choice: Choice, scope: Scope) -> Detection {
     let mut failures = Vec::new();
     let has_library_back_end = Variant::Hjelmn.is_compiled_in() || Variant::Hpe.is_compiled_in();
     for library in has_library_back_end.then(Search::new).into_iter().flatten() {
-        let detection = try_library(&library, choice);
+        let detection = try_library(&library, choice, scope);
         match &detection.xpmem {
-            // No other library would fare better with this device.
+            // No other library would fare better.
             Ok(_)
-            | Err(Unusable::NoDevice | Unusable::DeviceDenied { .. } | Unusable::NotTheDevice) => {
+            | Err(
+                Unusable::NoDevice
+                | Unusable::DeviceDenied { .. }
+                | Unusable::NotTheDevice
+                | Unusable::Shortage { .. },
+            ) => {
                 return detection;
             }
             Err(why) => tracing::debug!(library = ?library.path, "{why}"),
@@ -84,8 +110,8 @@ fn search(choice: Choice) -> Detection {
         failures.push(detection);
     }
     if choice.allows(Variant::Device) {
-        let detection = try_device();
-        if detection.xpmem.is_ok() {
+        let detection = try_device(scope);
+        if matches!(detection.xpmem, Ok(_) | Err(Unusable::Shortage { .. })) {
             return detection;
         }
         failures.push(detection);
@@ -97,7 +123,7 @@ fn search(choice: Choice) -> Detection {
     telling.unwrap_or_else(|| Detection::nothing(Unusable::NoLibrary))
 }
 
-fn try_library(library: &Library, choice: Choice) -> Detection {
+fn try_library(library: &Library, choice: Choice, scope: Scope) -> Detection {
     let (found, path) = (library.variant(), library.path.clone());
     let detection = match choice {
         Choice::Only(wanted) if wanted != found => Detection::nothing(Unusable::OtherVariant {
@@ -105,7 +131,7 @@ fn try_library(library: &Library, choice: Choice) -> Detection {
             found,
             wanted,
         }),
-        _ => start(found, Some(library)),
+        _ => start(found, Some(library), scope),
     };
     Detection {
         found: Some(found),
@@ -114,18 +140,18 @@ fn try_library(library: &Library, choice: Choice) -> Detection {
     }
 }
 
-fn try_device() -> Detection {
+fn try_device(scope: Scope) -> Detection {
     match device_file::fault() {
         Some(why @ (Unusable::NoDevice | Unusable::NotTheDevice)) => Detection::nothing(why),
-        _ => start(Variant::Device, None),
+        _ => start(Variant::Device, None, scope),
     }
 }
 
-fn start(variant: Variant, library: Option<&Library>) -> Detection {
+fn start(variant: Variant, library: Option<&Library>, scope: Scope) -> Detection {
     let mut module_version = None;
     let xpmem = backend::open(library).and_then(|backend| {
         module_version = backend.version();
-        prove(variant, &Driver::new(variant, backend))
+        prove(variant, &Driver::new(variant, backend), scope)
     });
     if let Err(Unusable::ModuleVersion(version)) = xpmem {
         module_version = Some(version);
@@ -138,18 +164,27 @@ fn start(variant: Variant, library: Option<&Library>) -> Detection {
     }
 }
 
-fn prove(variant: Variant, driver: &Arc<Driver>) -> Result<Xpmem, Unusable> {
-    let tested = |xpmem: Xpmem| self_test::run(&xpmem).map(|()| xpmem);
-    Xpmem::exporting_whole_space(driver)
-        .map_err(Into::into)
-        .and_then(tested)
-        .or_else(|failure| {
+fn prove(variant: Variant, driver: &Arc<Driver>, scope: Scope) -> Result<Xpmem, Unusable> {
+    let tested = |xpmem: Xpmem| self_test::run(&xpmem, scope).map(|()| xpmem);
+    let whole_space = (scope == Scope::Covering).then(|| {
+        let whole = Xpmem::exporting_whole_space(driver).map_err(Failure::from);
+        whole.and_then(tested).inspect_err(|failure| {
             tracing::debug!("exporting ranges, as the whole address space gave: {failure}");
-            tested(Xpmem::exporting_ranges(driver))
         })
+    });
+    whole_space
+        .and_then(Result::ok)
+        .map_or_else(|| tested(Xpmem::exporting_ranges(driver)), Ok)
         .map_err(|failure| match failure {
             Failure::Call(error) => blame(variant, error),
-            _ => Unusable::SelfTest {
+            Failure::Pipe(error) => blame(
+                variant,
+                Error::Call {
+                    call: "its pipe",
+                    errno: error.raw_os_error().unwrap_or(libc::EIO),
+                },
+            ),
+            Failure::Attachment(..) => Unusable::SelfTest {
                 variant,
                 reason: failure.to_string(),
             },

@@ -7,8 +7,9 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
-use crate::backend::DEVICE;
-use crate::{Error, Unusable, Variant};
+use crate::constants::DEVICE;
+use crate::error::{Error, Unusable};
+use crate::variant::Variant;
 
 pub(crate) fn fault() -> Option<Unusable> {
     let file = match fs::metadata(DEVICE) {
@@ -27,8 +28,10 @@ pub(crate) fn fault() -> Option<Unusable> {
 
 /// Explains a call that failed during detection: by the device if that is at fault.
 pub(crate) fn blame(variant: Variant, error: Error) -> Unusable {
-    fault().unwrap_or_else(|| Unusable::SelfTest {
-        variant,
-        reason: error.to_string(),
-    })
+    fault()
+        .or_else(|| Unusable::shortage(error.errno()))
+        .unwrap_or_else(|| Unusable::SelfTest {
+            variant,
+            reason: error.to_string(),
+        })
 }

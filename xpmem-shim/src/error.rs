@@ -3,8 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::Variant;
-use crate::backend::{DEVICE, MAJOR_VERSION};
+use crate::constants::{DEVICE, MAJOR_VERSION};
+use crate::variant::Variant;
 
 /// A failed operation on a working XPMEM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,6 +29,9 @@ pub enum Error {
     /// The value was made before a `fork`, and this is the child.
     #[error("XPMEM was opened by the parent of this forked process")]
     Forked,
+    /// The program has closed or replaced a descriptor of the device, which ends its XPMEM.
+    #[error("the program has closed {DEVICE}")]
+    Closed,
 }
 
 impl Error {
@@ -37,7 +40,8 @@ impl Error {
         match self {
             Self::Call { errno, .. } => *errno,
             Self::Range { .. } => libc::EINVAL,
-            Self::Forked => crate::backend::ERRNO_NOPROC,
+            Self::Forked => crate::constants::ERRNO_NOPROC,
+            Self::Closed => libc::EBADF,
         }
     }
 }
@@ -98,9 +102,28 @@ pub enum Unusable {
         /// The step that failed.
         reason: String,
     },
+    /// The process or the node is short of descriptors or memory. Detection may succeed later.
+    #[error("XPMEM cannot be set up for now: {}", io::Error::from_raw_os_error(*errno))]
+    Shortage {
+        /// The `errno` of the call that failed.
+        errno: i32,
+    },
 }
 
 impl Unusable {
+    /// The shortage that an `errno` stands for, if it does.
+    pub(crate) fn shortage(errno: i32) -> Option<Self> {
+        [
+            libc::EMFILE,
+            libc::ENFILE,
+            libc::ENOMEM,
+            libc::EAGAIN,
+            libc::EINTR,
+        ]
+        .contains(&errno)
+        .then_some(Self::Shortage { errno })
+    }
+
     /// What a user or an administrator can do about it, as a sentence.
     pub fn remedy(&self) -> String {
         match self {
@@ -139,6 +162,7 @@ impl Unusable {
             Self::SelfTest { .. } => {
                 "Name the libxpmem that came with the module, or try the device variant.".into()
             }
+            Self::Shortage { .. } => "Raise ulimit -n or ulimit -v, or try again.".into(),
         }
     }
 }

@@ -1,11 +1,14 @@
 //! A working XPMEM, and the exporting side of it.
 
-use std::fmt;
 use std::sync::{Arc, PoisonError, RwLock};
 
-use crate::backend::{Backend, Origin, WHOLE_SPACE};
+use crate::attach::Permit;
+use crate::backend::Backend;
+use crate::constants::WHOLE_SPACE;
+use crate::driver::Driver;
+use crate::error::Error;
 use crate::memory::{end_of_user_space, page_size};
-use crate::{Error, Permit, Variant};
+use crate::variant::Variant;
 
 /// Only the same user gets in.
 const MODE: usize = 0o600;
@@ -35,41 +38,6 @@ impl Extent {
             .checked_sub(self.base)
             .and_then(|offset| offset.checked_add(len))
             .is_some_and(|end| end <= self.len)
-    }
-}
-
-/// A back end, and the process that opened it.
-pub(crate) struct Driver {
-    variant: Variant,
-    backend: Arc<dyn Backend>,
-    origin: Origin,
-}
-
-impl Driver {
-    pub(crate) fn new(variant: Variant, backend: Box<dyn Backend>) -> Arc<Self> {
-        Arc::new(Self {
-            variant,
-            backend: backend.into(),
-            origin: Origin::current(),
-        })
-    }
-
-    pub(crate) fn backend(&self) -> Result<&dyn Backend, Error> {
-        self.origin.check().map(|()| &*self.backend)
-    }
-
-    /// Undoes something for a `drop`, which has nobody to report to. In a forked child, the ids
-    /// and addresses are not this process's, so nothing is done.
-    pub(crate) fn undo(&self, call: impl FnOnce(&dyn Backend) -> Result<(), Error>) {
-        if let Ok(Err(error)) = self.backend().map(call) {
-            tracing::debug!("{error}");
-        }
-    }
-}
-
-impl fmt::Debug for Driver {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.variant.fmt(formatter)
     }
 }
 
@@ -153,8 +121,7 @@ impl Xpmem {
 
     /// The back end's own calls, which outlive this value and its exports.
     pub fn backend(&self) -> Result<Arc<dyn Backend>, Error> {
-        let driver = &self.0.driver;
-        driver.origin.check().map(|()| Arc::clone(&driver.backend))
+        self.0.driver.backend().cloned()
     }
 
     /// Whether one export covers the whole address space.
@@ -168,7 +135,7 @@ impl Xpmem {
     /// widened to 1 GiB boundaries, exported at its first use. So the base is a multiple of 1 GiB.
     pub fn covering(&self, address: usize, len: usize) -> Result<Extent, Error> {
         // Before any lock, which a forked child may have inherited held.
-        self.0.driver.origin.check()?;
+        self.0.driver.backend()?;
         let holding = |segments: &[Segment]| {
             segments
                 .iter()
@@ -210,7 +177,7 @@ impl Xpmem {
     ///
     /// HPE's module allows a process 65,535 of these in its life, so keep the permit.
     pub fn permit(&self, id: SegmentId) -> Result<Permit, Error> {
-        Permit::new(&self.0.driver, id)
+        Permit::new(&self.0.driver, id.0)
     }
 }
 

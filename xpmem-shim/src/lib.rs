@@ -37,7 +37,8 @@
 //! # Neighbours and `fork`
 //!
 //! Closing any descriptor of `/dev/xpmem` destroys all of a process's XPMEM state, an MPI library's
-//! too. So this crate closes none, unloads no library, and removes only what it made.
+//! too. So this crate closes none, unloads no library, and removes only what it made. If the
+//! program closes one, every later call returns [`Error::Closed`], and reaches no other file.
 //!
 //! A forked child inherits nothing that works. There, inherited values return [`Error::Forked`] and
 //! do nothing when dropped, and [`detect`] starts afresh.
@@ -47,8 +48,10 @@ compile_error!("XPMEM exists only on 64-bit Linux");
 
 mod attach;
 pub mod backend;
+mod constants;
 mod detect;
 mod device_file;
+mod driver;
 mod error;
 mod export;
 mod library;
@@ -60,7 +63,7 @@ mod self_test;
 mod variant;
 
 pub use attach::{Attachment, Permit};
-pub use detect::{Detection, Options, detect};
+pub use detect::{Detection, Options, detect, detect_without_exporting};
 pub use error::{Error, Unusable};
 pub use export::{Extent, Segment, SegmentId, Xpmem};
 pub use memory::{end_of_user_space, page_size};

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use libloading::os::unix::Library as Handle;
 
-use crate::{Unusable, Variant};
+use crate::error::Unusable;
+use crate::variant::Variant;
 
 /// A loaded libxpmem. It is never unloaded, because a destructor might close the device.
 pub(crate) struct Library {

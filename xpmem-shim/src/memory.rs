@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 
-use crate::Error;
+use crate::error::Error;
 
 /// The size of a page, to which segments and attachments are aligned.
 pub fn page_size() -> usize {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use nix::sys::mman::ProtFlags;
 
-use crate::Error;
+use crate::error::Error;
 use crate::memory::{Mapping, page_size};
 
 /// A process, unlike any of its ancestors.

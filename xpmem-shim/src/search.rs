@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::env;
 use std::path::PathBuf;
 
-use crate::BUILD_LIBRARY;
 use crate::library::Library;
 use crate::places::{FOLDERS, NAMES, system_folders};
+use crate::variant::BUILD_LIBRARY;
 
 enum Place {
     /// A path, or a bare name for the dynamic loader.

@@ -7,8 +7,9 @@ use std::os::fd::AsRawFd;
 
 use nix::sys::mman::ProtFlags;
 
+use crate::error::{Error, Unusable};
+use crate::export::Xpmem;
 use crate::memory::{Mapping, page_size};
-use crate::{Error, Xpmem};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
@@ -20,18 +21,47 @@ pub(crate) enum Failure {
     Attachment(usize, &'static str),
 }
 
+/// How much of the process a self-test may leave exported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// What [`Xpmem::covering`] gives, which is how the caller will go on to use it.
+    Covering,
+    /// Only the test's own page. Some libraries cannot withdraw an export, and hpc/xpmem's makes
+    /// each one twice and tells only of the second.
+    OnePage,
+}
+
+/// What keeps the process from having the descriptors that detection needs, if anything does.
+///
+/// This is asked first because a library that fails to load does not give its `errno`, and a
+/// descriptor of the device cannot be given back.
+pub(crate) fn shortage() -> Option<Unusable> {
+    let three = io::pipe().and_then(|(reader, _writer)| reader.try_clone());
+    Unusable::shortage(three.err()?.raw_os_error()?)
+}
+
 /// Exports a page, attaches it, and checks that both addresses show the same memory.
-pub(crate) fn run(xpmem: &Xpmem) -> Result<(), Failure> {
+pub(crate) fn run(xpmem: &Xpmem, scope: Scope) -> Result<(), Failure> {
     let pipe = Pipe::new()?;
     let page = Mapping::new(page_size(), ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
-    let source = page.address() as *mut u64;
+    let address = page.address();
+    let source = address as *mut u64;
     // SAFETY: the page is ours.
     unsafe { pipe.store(source, nonce()) }?;
 
-    let extent = xpmem.covering(page.address(), page_size())?;
+    let segment;
+    let extent = match scope {
+        Scope::Covering => xpmem.covering(address, page_size())?,
+        Scope::OnePage => {
+            segment = xpmem.export(address, page_size())?;
+            // An export follows its addresses, so the program must never get these.
+            std::mem::forget(page);
+            segment.extent()
+        }
+    };
     let attachment = xpmem
         .permit(extent.id)?
-        .attach(page.address() - extent.base, page_size())?;
+        .attach(address - extent.base, page_size())?;
     let alias = attachment.as_ptr().cast();
     if let Err(failure) = check_alias(&pipe, source, alias) {
         attachment.abandon();

@@ -14,10 +14,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use nix::errno::Errno;
 use xpmem_shim::backend::{Address, MAJOR_VERSION, PERMIT_MODE};
 
-use process::Process;
-
-/// A call's result, or its `errno`.
-type Outcome<T> = Result<T, c_int>;
+use process::{Outcome, Process};
 
 /// Marks this library, so that detection passes over it and any copy of it.
 #[unsafe(export_name = "xpmem_shim_drop_in")]

@@ -5,14 +5,17 @@ use std::ffi::c_int;
 use std::io::Write;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use nix::errno::Errno;
 use xpmem_shim::backend::{Address, Backend, Origin, WHOLE_SPACE};
-use xpmem_shim::{Choice, Unusable, detect, end_of_user_space, page_size};
+use xpmem_shim::{Choice, Unusable, Xpmem, detect_without_exporting, end_of_user_space, page_size};
 
 use crate::attachments::{Attached, Attachments};
-use crate::{Outcome, settings};
+use crate::settings;
+
+/// A call's result, or its `errno`.
+pub type Outcome<T> = Result<T, c_int>;
 
 pub struct Process {
     pub backend: Arc<dyn Backend>,
@@ -23,6 +26,8 @@ pub struct Process {
 struct Slot {
     origin: Origin,
     process: OnceLock<Outcome<Process>>,
+    /// Held while `process` is sought, which may take several tries.
+    starting: Mutex<()>,
 }
 
 impl Slot {
@@ -38,9 +43,22 @@ impl Slot {
             let fresh = Box::leak(Box::new(Self {
                 origin,
                 process: OnceLock::new(),
+                starting: Mutex::new(()),
             }));
             // The next round finds this slot, or that of a thread that was quicker.
             let _ = CURRENT.compare_exchange(seen, fresh, AcqRel, Acquire);
+        }
+    }
+
+    /// The outcome of detection is kept, unless it is a shortage.
+    fn process(&self) -> Outcome<&Outcome<Process>> {
+        if let Some(known) = self.process.get() {
+            return Ok(known);
+        }
+        let _turn = self.starting.lock().unwrap_or_else(PoisonError::into_inner);
+        match self.process.get() {
+            Some(known) => Ok(known),
+            None => Process::start().map(|outcome| self.process.get_or_init(|| outcome)),
         }
     }
 }
@@ -53,28 +71,38 @@ impl Process {
         if STARTING.replace(true) {
             return Err(libc::ELOOP);
         }
-        let process = Slot::current().process.get_or_init(Self::start);
+        let process = Slot::current().process();
         STARTING.set(false);
-        process.as_ref().map_err(|errno| *errno)
+        process?.as_ref().map_err(|errno| *errno)
     }
 
-    fn start() -> Outcome<Self> {
-        let options = settings::options().map_err(|message| complain(&message, libc::EINVAL))?;
-        let xpmem = detect(&options).xpmem.map_err(|why| {
+    /// The outer error is one that may pass.
+    fn start() -> Outcome<Outcome<Self>> {
+        let options = match settings::options() {
+            Ok(options) => options,
+            Err(message) => return Ok(Err(complain(&message, libc::EINVAL))),
+        };
+        match detect_without_exporting(&options).xpmem {
+            Err(Unusable::Shortage { errno }) => Err(errno),
+            detected => Ok(Self::over(detected, options.choice)),
+        }
+    }
+
+    fn over(detected: Result<Xpmem, Unusable>, choice: Choice) -> Outcome<Self> {
+        let xpmem = detected.map_err(|why| {
             let errno = match why {
                 Unusable::NoDevice => libc::ENOENT,
                 Unusable::DeviceDenied { .. } => libc::EACCES,
                 _ => libc::ENODEV,
             };
-            let forced = matches!(options.choice, Choice::Only(_))
-                || matches!(why, Unusable::BadLibrary { .. });
+            let forced =
+                matches!(choice, Choice::Only(_)) || matches!(why, Unusable::BadLibrary { .. });
             if forced {
                 complain(&format!("{why}. {}", why.remedy()), errno)
             } else {
                 errno
             }
         })?;
-        // Dropping `xpmem` withdraws the self-test's export, which the program did not ask for.
         Ok(Self {
             backend: xpmem.backend().map_err(|error| error.errno())?,
             attachments: Attachments::default(),

@@ -211,3 +211,24 @@ fn vm_the_client_runs_over_every_variant() {
         );
     });
 }
+
+#[test]
+#[ignore = "needs the VM"]
+fn vm_it_outlasts_a_shortage_exports_nothing_and_spares_the_programs_files() {
+    let client = client();
+    let without_remove = stand_in(&["-DMINIMAL"]);
+    in_vm(|| {
+        let install = Install::new();
+        for (variant, library) in [
+            ("device", PathBuf::new()),
+            ("hjelmn", real_library()),
+            ("hpe", without_remove),
+        ] {
+            let mut command = install.run(&client, &[]);
+            command
+                .env("XPMEM_SHIM_VARIANT", variant)
+                .env("XPMEM_SHIM_LIBRARY", library);
+            assert_eq!(stdout_of(command.arg("guest")), "all checks passed\n");
+        }
+    });
+}

@@ -3,9 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use super::{Address, Backend, PERMIT_MODE, checked};
+use super::interface::{Address, Backend, checked};
+use crate::constants::PERMIT_MODE;
+use crate::error::{Error, Unusable};
 use crate::library::Library;
-use crate::{Error, Unusable};
 
 /// The calls whose `_2` forms have the same signatures.
 pub(super) struct Common {

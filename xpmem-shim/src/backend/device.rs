@@ -6,9 +6,12 @@ use std::ffi::c_int;
 use std::fs::File;
 use std::os::fd::{IntoRawFd, RawFd};
 
-use super::{Address, Backend, DEVICE, PERMIT_MODE, check_version, checked};
+use super::guarded::Guarded;
+use super::interface::{Address, Backend, check_version, checked};
+use crate::constants::{DEVICE, PERMIT_MODE};
 use crate::device_file::blame;
-use crate::{Error, Unusable, Variant};
+use crate::error::{Error, Unusable};
+use crate::variant::Variant;
 
 /// An ioctl's argument.
 trait Command {
@@ -58,7 +61,8 @@ pub(super) fn open() -> Result<Box<dyn Backend>, Unusable> {
         })?;
     let device = Device(file.into_raw_fd());
     check_version(device.version().ok_or(Unusable::NotTheDevice)?)?;
-    Ok(Box::new(device))
+    let descriptor = device.0;
+    Ok(Guarded::boxed(device, Some(descriptor)))
 }
 
 impl Device {

@@ -5,7 +5,8 @@ use std::mem::offset_of;
 use std::path::Path;
 
 use super::{Common, Plain};
-use crate::backend::{Address, ERRNO_NOPROC, PERMIT_MODE, READ_WRITE, WHOLE_SPACE};
+use crate::backend::interface::Address;
+use crate::constants::{ERRNO_NOPROC, PERMIT_MODE, READ_WRITE, WHOLE_SPACE};
 use crate::library::Library;
 
 #[path = "../../tests/support/real.rs"]

@@ -3,10 +3,12 @@
 use std::ffi::c_int;
 
 use super::calls::{Calls, Common, Plain};
-use super::{Backend, check_version, checked};
+use super::guarded::Guarded;
+use super::interface::{Backend, check_version, checked};
 use crate::device_file::blame;
+use crate::error::Unusable;
 use crate::library::Library;
-use crate::{Unusable, Variant};
+use crate::variant::Variant;
 
 pub(super) fn open(library: &Library) -> Result<Box<dyn Backend>, Unusable> {
     let calls = Calls {
@@ -18,5 +20,5 @@ pub(super) fn open(library: &Library) -> Result<Box<dyn Backend>, Unusable> {
     // SAFETY: it opens the device and closes nothing, so an earlier user of the library is unharmed.
     checked("xpmem_init", || unsafe { init() }).map_err(|error| blame(Variant::Hjelmn, error))?;
     calls.version().map_or(Ok(()), check_version)?;
-    Ok(Box::new(calls))
+    Ok(Guarded::boxed(calls, None))
 }

@@ -5,25 +5,25 @@ use std::ffi::{c_int, c_void};
 use nix::sys::mman::ProtFlags;
 
 use super::calls::{Calls, Common, Mapper, Plain};
-use super::{Address, Backend, checked};
+use super::guarded::Guarded;
+use super::interface::{Address, Backend, checked};
+use crate::error::{Error, Unusable};
 use crate::library::Library;
 use crate::memory::{Mapping, page_size};
-use crate::{Error, Unusable};
 
 const HUGE_PAGE: usize = 2 << 20;
 
 pub(super) fn open(library: &Library) -> Result<Box<dyn Backend>, Unusable> {
     // Beside the `_2` calls, the plain names are an older interface that is known to fail.
     Ok(if library.address_of("xpmem_make_2").is_some() {
-        Box::new(Calls {
-            common: Common::load(library, "_2")?,
-            mapper: Congruent(Second::load(library)?),
-        })
+        let (common, mapper) = (
+            Common::load(library, "_2")?,
+            Congruent(Second::load(library)?),
+        );
+        Guarded::boxed(Calls { common, mapper }, None)
     } else {
-        Box::new(Calls {
-            common: Common::load(library, "")?,
-            mapper: Congruent(Plain::load(library)?),
-        })
+        let (common, mapper) = (Common::load(library, "")?, Congruent(Plain::load(library)?));
+        Guarded::boxed(Calls { common, mapper }, None)
     })
 }
 
