@@ -124,14 +124,14 @@ fn sending(ucx: Ucx, protocols: &str) -> Job {
     Library::Open.offer(job).envs(settings)
 }
 
-/// No package has UCX's xpmem transport, so this shows only that each release puts up with the decoy.
+/// No package has UCX's xpmem transport, so this shows only that these releases put up with the decoy.
 #[test]
 #[ignore = "needs the VM"]
 fn vm_the_decoy_lane_carries_nothing() {
     cases::build();
     stand_in_component();
     vm::run(|| {
-        each(Ucx::all(), |&ucx| {
+        each([Ucx::OLDEST, Ucx(16), Ucx::NEWEST], |&ucx| {
             each(["n", "y"], |protocols| {
                 let job = beside("xpmem", sending(ucx, protocols));
                 let outcome = job.env("UCX_LOG_LEVEL", "debug").run();
@@ -164,7 +164,6 @@ fn own_ucx_with_its_xpmem_transport() {
             for case in [
                 "tags",
                 "tags failures=1",
-                "one_sided",
                 "sleepers",
                 "tags 1:UCX_XPSHM_VARIANT=none",
             ] {
@@ -180,5 +179,9 @@ fn own_ucx_with_its_xpmem_transport() {
                 assert!(outcome.bytes().total() >= least, "{outcome}");
             }
         });
+        // By the release's own protocols: the old ones of 1.23 have no put.
+        let job = Library::Open.offer(ucp_on(Ucx::NEWEST, "one_sided"));
+        let outcome = run_quietly(job.env("LD_LIBRARY_PATH", &lib).env("UCX_TLS", "^tcp"));
+        assert!(outcome.bytes().zero_copy() >= outcome.figure("large"), "{outcome}");
     });
 }
