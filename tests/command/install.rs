@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::launchers::checked_program;
-use crate::support::{Fixture, Job, Mpi, each};
+use crate::support::{Fixture, Job, Mpi, each, prefix};
 use crate::{User, XPSHM, assert_carried, source, stdout, variables};
 
 /// A prefix that is no longer where it was installed.
@@ -126,4 +126,25 @@ fn libxpmem_comes_on_request_and_stays_out_of_the_plugin() {
     for file in [plugin, headers(&prefix.join("bin/xpshm"))] {
         assert!(!file.contains(" xpmem_init\n") && !file.contains("[libxpmem"));
     }
+}
+
+#[test]
+fn a_linked_program_keeps_the_nodes_own_libxpmem() {
+    let user = User::new();
+    let ours = pkg_config(&user, &user.install("full", &["--with-libxpmem"]), "xpshm");
+    let real = prefix("xpmem").join("lib").display().to_string();
+    let client = "int xpmem_version(void);\nint main(void) { return xpmem_version(); }\n";
+    let mut compile = user.command("cc");
+    compile.arg(user.write("client.c", client)).args(ours);
+    stdout(compile.args([
+        format!("-L{real}"),
+        format!("-Wl,-rpath,{real}"),
+        "-lxpmem".into(),
+    ]));
+    let loaded = stdout(user.command("ldd").arg(user.path("a.out")));
+    assert!(
+        loaded.contains(&format!("libxpmem.so.0 => {real}/")),
+        "{loaded}"
+    );
+    assert!(loaded.contains("libuct_xpshm.so => /"), "{loaded}");
 }

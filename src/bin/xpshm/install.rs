@@ -37,6 +37,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     prefix.link(&format!("lib/{}.0", plugin::FILE_NAME), plugin::FILE_NAME)?;
     prefix.executable("bin/xpshm", &command)?;
 
+    let plugin_above = format!("../{}", plugin::FILE_NAME);
+    prefix.link(&format!("lib/xpshm/{}", plugin::FILE_NAME), &plugin_above)?;
     prefix.file("lib/xpshm/link.o", LINK_OBJECT)?;
     prefix.template("lib/pkgconfig/xpshm.pc", PKG_CONFIG)?;
     for (name, text) in HEADERS {
