@@ -5,6 +5,7 @@
 
 pub mod diagnose;
 pub mod launch;
+pub mod rank;
 pub mod settings;
 pub mod slices;
 

@@ -1,9 +1,13 @@
 //! The `UCX_XPSHM_*` settings: their names, defaults and accepted spellings.
 
+pub mod conf;
+
 use std::path::PathBuf;
 
 use tracing::level_filters::LevelFilter;
 use xpmem_shim::{Choice, Variant};
+
+use conf::{Conf, Place, before_comment};
 
 /// What every setting's name starts with.
 pub const PREFIX: &str = "UCX_XPSHM_";
@@ -65,8 +69,12 @@ pub struct Setting {
 
 /// A value that a setting does not take.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{PREFIX}{name} cannot be '{value}': it accepts {accepts}")]
+#[error(
+    "{}{PREFIX}{name} cannot be '{value}': it accepts {accepts}",
+    .place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default()
+)]
 pub struct BadSetting {
+    place: Option<Place>,
     name: &'static str,
     value: String,
     accepts: &'static str,
@@ -142,7 +150,13 @@ settings! {
 impl Setting {
     /// Stores the value that `text` spells in `settings`.
     pub fn apply(&self, settings: &mut Settings, text: &str) -> Result<(), BadSetting> {
-        (self.store)(settings, unquoted(text)).ok_or_else(|| BadSetting {
+        // In `ucx.conf`, UCX leaves a trailing `# comment` in the value.
+        let value = match self.in_env().as_deref() == Some(text) {
+            true => text,
+            false => before_comment(text, '#'),
+        };
+        (self.store)(settings, unquoted(value)).ok_or_else(|| BadSetting {
+            place: None,
             name: self.name,
             value: text.to_owned(),
             accepts: self.accepts,
@@ -160,6 +174,35 @@ impl Settings {
     /// The settings as the environment gives them. `ucx.conf` is not read.
     pub fn from_env() -> Result<Self, BadSetting> {
         Self::from_lookup(Setting::in_env)
+    }
+
+    /// The settings as the environment and `ucx.conf` give them, with no need of UCX.
+    pub fn read() -> Result<Self, BadSetting> {
+        let (settings, mistakes) = Self::survey(&Conf::read(None), Setting::in_env);
+        mistakes.into_iter().next().map_or(Ok(settings), Err)
+    }
+
+    /// The settings as `in_env` and then `conf` give them, and the values that are refused. Those
+    /// keep their defaults.
+    pub fn survey(
+        conf: &Conf,
+        in_env: impl Fn(&Setting) -> Option<String>,
+    ) -> (Self, Vec<BadSetting>) {
+        let mut settings = Self::default();
+        let apply = |setting: &Setting| {
+            if let Some(text) = in_env(setting) {
+                return setting.apply(&mut settings, &text).err();
+            }
+            let name = format!("{PREFIX}{}", setting.name);
+            let mut entries = conf.entries.iter().filter(|entry| !entry.conditional);
+            // The plugin needs its name before UCX has read any file.
+            let entry = entries.rfind(|entry| entry.name == name && setting.name != "NAME")?;
+            let bad = setting.apply(&mut settings, &entry.value).err()?;
+            let place = Some(entry.place.clone());
+            Some(BadSetting { place, ..bad })
+        };
+        let mistakes = ALL.iter().filter_map(apply).collect();
+        (settings, mistakes)
     }
 
     /// The settings as `lookup` gives them, with defaults for the rest.
@@ -201,6 +244,26 @@ impl Default for Settings {
         }
         settings
     }
+}
+
+/// A message if `name` looks meant for one of our settings, and is none.
+pub fn misspelling(name: &str) -> Option<String> {
+    /// UCX gives each interface settings of its own, under our prefix too.
+    const OF_UCX: [&str; 3] = ["ALLOC", "FAILURE", "MAX_NUM_EPS"];
+    let upper = name.to_ascii_uppercase();
+    let (start, given) = upper.split_once("XPSHM_")?;
+    let distance = |setting: &&Setting| strsim::damerau_levenshtein(given, setting.name);
+    let nearest = ALL.iter().min_by_key(distance)?;
+    let meant = format!("{PREFIX}{}", nearest.name);
+    let is_mistake = match start {
+        "UCX_" => name != meant && !OF_UCX.iter().any(|end| given.ends_with(end)),
+        "" => given == nearest.name,
+        _ => false,
+    };
+    is_mistake.then(|| match distance(&nearest) <= 3 {
+        true => format!("{name} is not a setting: did you mean {meant}?"),
+        false => format!("{name} is not a setting"),
+    })
 }
 
 /// Quotes reach us from `ucx.conf` and from job scripts that quote twice.
@@ -257,12 +320,13 @@ fn name(text: &str) -> Option<String> {
 }
 
 fn count(text: &str, least: usize, most: usize) -> Option<usize> {
-    size(text).filter(|n| (least..=most).contains(n))
+    size(text).filter(|n| !text.contains('.') && (least..=most).contains(n))
 }
 
-/// As in UCX, every unit is a power of 1024.
+/// The bytes in a size such as `4096`, `64k`, `1.5GiB` or `inf`, rounded down. As in UCX, every unit
+/// is a power of 1024.
 pub fn size(text: &str) -> Option<usize> {
-    let text = text.to_ascii_lowercase();
+    let text = text.trim().to_ascii_lowercase();
     if text == "inf" {
         return Some(usize::MAX);
     }
@@ -275,7 +339,13 @@ pub fn size(text: &str) -> Option<usize> {
         "t" | "tb" | "tib" => 40,
         _ => return None,
     };
-    digits.trim().parse::<usize>().ok()?.checked_mul(1 << shift)
+    // `1.000` may be a thousand, so only a unit takes a fraction.
+    let (whole, fraction) = (digits.trim().split_once('.'))
+        .filter(|_| shift > 0)
+        .unwrap_or((digits.trim(), ""));
+    let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?;
+    let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    (scaled.checked_mul(1 << shift)? / scale).try_into().ok()
 }
 
 #[cfg(test)]
@@ -289,10 +359,21 @@ mod tests {
     #[test]
     fn sizes_take_the_spellings_of_ucx() {
         for text in [
-            "64k", "64K", "64KB", "64kb", "64KiB", "64 kB", "65536", " '64k'\r",
+            "64k",
+            "64K",
+            "64KB",
+            "64kb",
+            "64KiB",
+            "64 kB",
+            "65536",
+            " '64k'\r",
+            "0.0625m",
+            "64.0k",
+            "64k # why",
         ] {
             assert_eq!(with("COOPERATE_MIN", text).unwrap().cooperate_min, 65536);
         }
+        assert_eq!(with("MAX_PINNED", "1.5g").unwrap().max_pinned, 3 << 29);
         assert_eq!(with("MAX_PINNED", "Inf").unwrap().max_pinned, usize::MAX);
     }
 
@@ -317,7 +398,9 @@ mod tests {
             ("VARIANT", "cray"),
             ("MAX_PINNED", "4k"),
             ("MAX_PINNED", "-1"),
-            ("MAX_PINNED", "1.5g"),
+            ("MAX_PINNED", "1,5g"),
+            ("MAX_PINNED", "1.2.3g"),
+            ("MAX_PINNED", "9000000.5"),
             ("MAX_PINNED", "99999999999t"),
             ("HEAP_MAX", "inf"),
             ("SLOTS", "48"),

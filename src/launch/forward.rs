@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::env;
 
-use super::open_mpi::Parameters;
-use super::{Variables, text_of};
+use super::job::{Job, text_of};
+use super::mca::Parameters;
+use super::plan::{QUIET, Variables};
 
 /// Open MPI 4 collects the `-x` lines of tuning files here. Unlike `mca_base_env_list`, this
 /// list does not forbid `-x` on the command line.
@@ -12,7 +13,7 @@ pub const OPEN_MPI_4_LIST: &str = "OMPI_MCA_mca_base_env_list_internal";
 const OPEN_MPI_5_LIST: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 
 /// What makes Open MPI and Slurm pass on `ours`, and the plugin's settings.
-pub(super) fn variables(ours: &Variables) -> Variables {
+pub(super) fn variables(job: &Job, ours: &Variables) -> Variables {
     let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     let mut names: BTreeSet<String> = inherited
         .filter(|name| concerns_plugin(name))
@@ -28,7 +29,13 @@ pub(super) fn variables(ours: &Variables) -> Variables {
     }
 
     names.retain(|name| !name.starts_with("OMPI_"));
-    let parameters = Parameters::read();
+    let list = text_of(OPEN_MPI_5_LIST).unwrap_or_else(|| "OMPI_*,OPAL_*".into());
+    lists.insert(OPEN_MPI_5_LIST.into(), extended(&list, ",", &names).into());
+
+    // Open MPI 4 takes a value that has `=` for an assignment to another variable.
+    let value = |name: &String| ours.get(name).cloned().or_else(|| env::var_os(name));
+    names.retain(|name| value(name).is_some_and(|it| !it.as_encoded_bytes().contains(&b'=')));
+    let parameters = Parameters::read(job);
     let (variable, list) = match parameters.get("mca_base_env_list") {
         Some(list) => {
             let delimiter = parameters.get("mca_base_env_list_delimiter");
@@ -41,14 +48,11 @@ pub(super) fn variables(ours: &Variables) -> Variables {
         }
     };
     lists.insert(variable.into(), list.into());
-
-    let list = text_of(OPEN_MPI_5_LIST).unwrap_or_else(|| "OMPI_*,OPAL_*".into());
-    lists.insert(OPEN_MPI_5_LIST.into(), extended(&list, ",", &names).into());
     lists
 }
 
 fn concerns_plugin(name: &str) -> bool {
-    name.starts_with("UCX_XPSHM_") || ["UCX_TLS", "UCX_ALLOC_PRIO"].contains(&name)
+    name.starts_with("UCX_XPSHM_") || ["UCX_TLS", "UCX_ALLOC_PRIO", QUIET].contains(&name)
 }
 
 fn for_slurm(list: &str, names: &BTreeSet<String>) -> Option<String> {

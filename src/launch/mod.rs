@@ -2,52 +2,41 @@
 //!
 //! Every step keeps what the user has set, and changes nothing the second time round.
 
-pub mod fabric;
 pub mod forward;
-mod linked;
-pub mod open_mpi;
+mod in_process;
+mod job;
+mod left_out;
+mod mca;
+mod node;
+mod open_mpi;
+mod plan;
 pub mod ucx;
 
-pub use linked::configure;
+pub use in_process::configure;
+pub use job::{Job, real_program};
+pub use left_out::LeftOut;
+pub use plan::{Plan, QUIET, Variables};
 
-use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// Environment variables, by name.
-pub type Variables = BTreeMap<String, OsString>;
-
 /// What to add to this process's environment, so that a job loads `plugin` and uses it on every
 /// node.
-pub fn variables(plugin: &Path) -> Variables {
-    let mut variables = choices();
+pub fn variables(job: &Job, plugin: &Path) -> Variables {
+    let mut variables = Plan::new(job).variables;
     let preload = env::var_os("LD_PRELOAD").unwrap_or_default();
     variables.insert("LD_PRELOAD".into(), with_plugin(preload, plugin));
-    variables.extend(forward::variables(&variables));
-    variables
-}
-
-/// What makes MPI choose UCX, and UCX choose a plugin that is already loaded.
-fn choices() -> Variables {
-    let config = ucx::Config::read();
-    if !config.settings().0.enable {
-        return Variables::new();
-    }
-    let mut variables = config.variables();
-    variables.extend(open_mpi::variables());
+    let options = env::var_os("ASAN_OPTIONS").unwrap_or_default();
+    variables.insert("ASAN_OPTIONS".into(), with_any_link_order(options));
+    variables.extend(forward::variables(job, &variables));
     variables
 }
 
 /// The plugin goes last, because sanitizers insist on being first.
 fn with_plugin(mut preload: OsString, plugin: &Path) -> OsString {
-    let already_there = preload
-        .as_bytes()
-        .split(|byte| b" :".contains(byte))
-        .filter_map(|entry| Path::new(OsStr::from_bytes(entry)).file_name())
-        .any(|name| name.as_bytes().starts_with(b"libuct_xpshm.so"));
-    if !already_there {
+    if !has_plugin(&preload) {
         if !preload.is_empty() {
             preload.push(":");
         }
@@ -56,12 +45,22 @@ fn with_plugin(mut preload: OsString, plugin: &Path) -> OsString {
     preload
 }
 
-/// A variable's value, with any bytes that are not UTF-8 replaced.
-fn text_of(variable: &str) -> Option<String> {
-    env::var_os(variable).map(|value| value.to_string_lossy().into_owned())
+/// Whether a value of `LD_PRELOAD` loads the plugin.
+pub fn has_plugin(preload: &OsStr) -> bool {
+    preload
+        .as_bytes()
+        .split(|byte| b" :".contains(byte))
+        .filter_map(|entry| Path::new(OsStr::from_bytes(entry)).file_name())
+        .any(|name| name.as_bytes().starts_with(b"libuct_xpshm.so"))
 }
 
-/// A settings file's text. One that cannot be read sets nothing, as in UCX and Open MPI.
-fn text_in(file: &Path) -> String {
-    String::from_utf8_lossy(&std::fs::read(file).unwrap_or_default()).into_owned()
+/// For a program whose own `__asan_default_options` hides the plugin's. Later options win, so the
+/// user's go last.
+fn with_any_link_order(options: OsString) -> OsString {
+    const ANY_ORDER: &str = "verify_asan_link_order=0";
+    match options.as_bytes() {
+        [] => ANY_ORDER.into(),
+        given if given.starts_with(ANY_ORDER.as_bytes()) => options,
+        _ => [ANY_ORDER.into(), options].join(OsStr::new(":")),
+    }
 }

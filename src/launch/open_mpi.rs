@@ -1,110 +1,152 @@
-//! Sends Open MPI's on-node traffic to UCX.
+//! Lets Open MPI choose UCX where the plugin is there, and its own layer everywhere else.
+//!
+//! Open MPI asks UCX for its transports, and gives pml/ucx the priority 19 if one is on a list. We
+//! join that list, and lower pml/ob1 from 20. Nothing is forced, and `osc` is never touched.
 
-use std::collections::BTreeMap;
-use std::env;
-use std::path::PathBuf;
+use super::job::{CONFINED, Job};
+use super::left_out::LeftOut;
+use super::mca::Parameters;
+use super::node;
 
-use super::{Variables, fabric, text_in, text_of};
+/// One parameter under three names.
+const TRANSPORT_LISTS: [&str; 3] = ["opal_common_ucx_tls", "pml_ucx_tls", "osc_ucx_tls"];
+const DEFAULT_TRANSPORTS: &str = "rc_verbs,ud_verbs,rc_mlx5,dc_mlx5,ud_mlx5,cuda_ipc,rocm_ipc";
+const UCX_PRIORITY: i32 = 19;
+/// Choices of a network, which only pml/ob1 heeds.
+const NETWORK_CHOICES: [&str; 6] = [
+    "btl",
+    "btl_tcp_if_include",
+    "btl_tcp_if_exclude",
+    "btl_tcp_port_min_v4",
+    "btl_openib_if_include",
+    "btl_openib_if_exclude",
+];
+const INSIST: &str = "Set OMPI_MCA_pml=ucx to use UCX all the same.";
 
-/// Why Open MPI is left to its own choice of messaging layer.
-#[derive(Debug, thiserror::Error)]
-pub enum LeftAlone {
-    /// The user asked for another layer.
-    #[error("you set {0} = {1}")]
-    Chosen(&'static str, String),
-    /// UCX does not drive this node's network.
-    #[error("UCX would send traffic between nodes over TCP instead of {0}")]
-    Fabric(&'static str),
+/// What makes Open MPI prefer UCX if the plugin is there.
+pub(super) struct Steering {
+    /// The list of transports, with ours. It changes no choice by itself.
+    pub transports: Option<(String, String)>,
+    /// Parameters and their values, which a rank may have to take back.
+    pub choices: Vec<(&'static str, String)>,
 }
 
-/// The MCA parameters that the user set. The installation's own file does not count: it is there
-/// that Debian turns UCX off.
-pub struct Parameters {
-    in_files: BTreeMap<String, String>,
-}
-
-impl Parameters {
-    /// Reads the user's parameter files.
-    pub fn read() -> Self {
-        let named = |variable| {
-            let list = text_of(variable)?;
-            Some(list.split([',', ':']).map(PathBuf::from).collect())
-        };
-        let mut files: Vec<PathBuf> =
-            named("OMPI_MCA_mca_base_envar_file_prefix").unwrap_or_default();
-        files.extend(
-            named("OMPI_MCA_mca_base_param_files")
-                .or_else(|| named("OMPI_MCA_mca_param_files"))
-                .or_else(|| Some(vec![env::home_dir()?.join(".openmpi/mca-params.conf")]))
-                .unwrap_or_default(),
-        );
-        // The first file wins, and within a file the last line.
-        let mut in_files = BTreeMap::new();
-        for file in files.iter().rev() {
-            in_files.extend(text_in(file).lines().filter_map(assignment));
-        }
-        Self { in_files }
-    }
-
-    pub(super) fn get(&self, name: &str) -> Option<String> {
-        text_of(&format!("OMPI_MCA_{name}")).or_else(|| self.in_files.get(name).cloned())
-    }
-
-    /// Why Open MPI must not be steered to UCX, if so.
-    pub fn left_alone(&self) -> Option<LeftAlone> {
-        if let Some(pml) = self.get("pml").filter(|pml| !pml.is_empty()) {
-            let named = pml.trim_start_matches('^').split(',').any(|n| n == "ucx");
-            return match (pml.starts_with('^'), named) {
-                (false, true) => None,
-                (true, false) => fabric::at_risk().map(LeftAlone::Fabric),
-                _ => Some(LeftAlone::Chosen("pml", pml)),
-            };
-        }
-        match self.get("mtl") {
-            Some(mtl) if !mtl.is_empty() && !mtl.starts_with('^') => {
-                Some(LeftAlone::Chosen("mtl", mtl))
-            }
-            _ => fabric::at_risk().map(LeftAlone::Fabric),
-        }
-    }
-}
-
-/// Reads `name = value`, or a tuning file's `--mca name value`.
-fn assignment(line: &str) -> Option<(String, String)> {
-    let line = line.split('#').next()?.trim();
-    let (name, value) = match line.trim_start_matches('-').strip_prefix("mca ") {
-        Some(rest) => rest.trim_start().split_once(' ')?,
-        None => line.split_once('=')?,
+/// How to steer `job` to the transport `name`, or why it must be left alone.
+pub(super) fn steering(job: &Job, name: &str) -> Result<Steering, LeftOut> {
+    let parameters = Parameters::read(job);
+    let mut steering = Steering {
+        transports: transports(&parameters, name)?,
+        choices: Vec::new(),
     };
-    Some((name.trim().into(), value.trim().trim_matches('"').into()))
+    let pml = parameters.get("pml").unwrap_or_else(|| "^".into());
+    let chosen = || LeftOut::new(format!("Open MPI is set to pml = {pml}"), INSIST);
+    let Some(excluded) = pml.strip_prefix('^') else {
+        // Open MPI heeds only the first name.
+        let is_ucx = pml.split(',').next() == Some("ucx");
+        return is_ucx.then_some(steering).ok_or_else(chosen);
+    };
+    if excluded.split(',').any(|pml| pml == "ucx") {
+        if parameters.users("pml").is_some() {
+            return Err(chosen());
+        }
+        // The site's file says so, as Debian's does. An exclusion needs a name, and may have any.
+        let others = excluded.split(',').filter(|pml| *pml != "ucx");
+        let list: Vec<&str> = others.chain(["xpshm"]).collect();
+        let lifted = format!("^{}", list.join(","));
+        steering.choices.push(("OMPI_MCA_pml", lifted));
+    }
+    match parameters.get("pml_ob1_priority") {
+        None => {
+            let below = (UCX_PRIORITY - 1).to_string();
+            steering.choices.push(("OMPI_MCA_pml_ob1_priority", below));
+        }
+        Some(value) if value.parse().is_ok_and(|ob1: i32| ob1 < UCX_PRIORITY) => {}
+        Some(value) => {
+            let cause = format!("Open MPI is set to pml_ob1_priority = {value}");
+            return Err(LeftOut::new(cause, INSIST));
+        }
+    }
+    steering
+        .choices
+        .extend(job.confined().map(|cause| (CONFINED, cause)));
+    needs_own_layer(job, &parameters).map_or(Ok(steering), Err)
 }
 
-pub(super) fn variables() -> Variables {
-    /// Each parameter's value, and its synonyms.
-    const DEFAULTS: [(&str, &[&str]); 4] = [
-        ("ucx", &["pml"]),
-        // Open MPI 4 has shared windows only in `sm`.
-        ("ucx,sm", &["osc"]),
-        (
-            "any",
-            &["pml_ucx_tls", "osc_ucx_tls", "opal_common_ucx_tls"],
-        ),
-        (
-            "any",
-            &[
-                "pml_ucx_devices",
-                "osc_ucx_devices",
-                "opal_common_ucx_devices",
-            ],
-        ),
-    ];
-    let parameters = Parameters::read();
-    if parameters.left_alone().is_some() {
-        return Variables::new();
+/// What the job would lose to pml/ucx.
+fn needs_own_layer(job: &Job, parameters: &Parameters) -> Option<LeftOut> {
+    let is_on = |value: &str| !["0", "f", "false", "no", "disabled"].contains(&value);
+    let mut tolerance = job.options(&["with-ft"]);
+    tolerance.extend(parameters.get("mpi_ft_enable"));
+    if tolerance.iter().any(|value| is_on(value)) {
+        let cause = "Open MPI's fault tolerance needs pml/ob1";
+        return Some(LeftOut::new(cause, "Drop --with-ft to use xpshm."));
     }
-    DEFAULTS
+    // With such a card, Open MPI takes UCX whatever we do.
+    if node::has_mellanox_card() && parameters.get("pml").is_none() {
+        return None;
+    }
+    if job.may_have_plain_ranks() {
+        let cause = "the job has several programs, which must all make one choice";
+        return Some(LeftOut::new(cause, "Put `xpshm run --` before mpirun."));
+    }
+    if node::has_gpu() {
+        let cause = "this node has a GPU, which Open MPI's choice of layer may be for";
+        return Some(LeftOut::new(cause, INSIST));
+    }
+    if needs_osc_pt2pt(job, parameters) {
+        let cause = "one-sided calls would go to osc/pt2pt, which hangs over pml/ucx";
+        return Some(LeftOut::new(cause, INSIST));
+    }
+    if job.has_one_node() {
+        return None;
+    }
+    if let Some(cause) = job.confined() {
+        let cause = format!("{cause}, so ranks on other nodes may lack the plugin");
+        return Some(LeftOut::new(
+            cause,
+            "Put `xpshm run --` after the launcher's options.",
+        ));
+    }
+    let network = NETWORK_CHOICES.into_iter().find_map(|name| {
+        let value = parameters.get(name)?;
+        // Excluding other components, as sites do, chooses no network.
+        let is_choice = !value.starts_with('^') || value.contains("tcp");
+        is_choice.then(|| format!("UCX would not heed {name} = {value} between nodes"))
+    });
+    let fabric = node::fabric().map(|it| format!("UCX could take traffic between nodes off {it}"));
+    Some(LeftOut::new(network.or(fabric)?, INSIST))
+}
+
+/// Open MPI 4 turns to it where it has neither osc/ucx nor shared memory for osc/rdma.
+fn needs_osc_pt2pt(job: &Job, parameters: &Parameters) -> bool {
+    let allows = |framework, component| {
+        let list = parameters.get(framework).unwrap_or_else(|| "^".into());
+        list.starts_with('^')
+            != list
+                .trim_start_matches('^')
+                .split(',')
+                .any(|it| it == component)
+    };
+    let has_rdma = job.has_one_node() && allows("osc", "rdma") && allows("btl", "vader");
+    job.is_under_open_mpi_4() && allows("osc", "pt2pt") && !allows("osc", "ucx") && !has_rdma
+}
+
+/// The variable that adds `name` to the list of transports, if the list needs it.
+fn transports(parameters: &Parameters, name: &str) -> Result<Option<(String, String)>, LeftOut> {
+    let given = TRANSPORT_LISTS
         .into_iter()
-        .filter(|(_, names)| names.iter().all(|name| parameters.get(name).is_none()))
-        .map(|(value, names)| (format!("OMPI_MCA_{}", names[0]), value.into()))
-        .collect()
+        .find_map(|parameter| Some((parameter, parameters.get(parameter)?)));
+    let (parameter, list) = given.unwrap_or((TRANSPORT_LISTS[0], DEFAULT_TRANSPORTS.into()));
+    let named = list.trim_start_matches('^').split(',').any(|it| it == name);
+    let list = match (list.starts_with('^'), named) {
+        (true, true) => {
+            let cause = format!("Open MPI is set to {parameter} = {list}");
+            return Err(LeftOut::new(cause, format!("Take {name} off that list.")));
+        }
+        (true, false) => return Ok(None),
+        _ if list == "any" => return Ok(None),
+        (false, true) => list,
+        (false, false) => format!("{list},{name}"),
+    };
+    Ok(Some((format!("OMPI_MCA_{parameter}"), list)))
 }

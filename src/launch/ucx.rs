@@ -1,103 +1,140 @@
 //! Makes UCX choose the plugin, starting from what the environment and `ucx.conf` say.
 
-use std::collections::BTreeMap;
-use std::env;
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::{env, path};
 
-use super::{Variables, text_in, text_of};
-use crate::settings::{self, BadSetting, Setting, Settings};
+use super::job::{Job, text_of};
+use super::left_out::LeftOut;
+use super::node;
+use crate::settings::conf::{Conf, loaded_ucx};
+use crate::settings::{self, BadSetting, PREFIX, Settings};
 
 const SHARED_MEMORY: [&str; 8] = ["sm", "shm", "mm", "posix", "sysv", "xpmem", "cma", "knem"];
-const DEFAULT_ALLOC_PRIO: &str = "md:sysv,md:posix,thp,md:*,mmap,heap";
+/// UCX's default up to 1.15. Later releases lack `huge`, which comes into play only without `sysv`
+/// and `posix`.
+const DEFAULT_ALLOC_PRIO: &str = "md:sysv,md:posix,huge,thp,md:*,mmap,heap";
+/// When it is loaded, UCX takes SIGHUP and the signals of a crash from the program's handlers.
+const KEEP_SIGNALS: [(&str, &str); 2] = [("UCX_DEBUG_SIGNO", "0"), ("UCX_HANDLE_ERRORS", "none")];
 
-/// UCX's settings, as a process started from here would see them.
-pub struct Config {
-    /// `None` for a setting that applies only to some machines, which UCX alone can resolve.
-    in_files: BTreeMap<String, Option<String>>,
+/// UCX's settings, as the ranks of a job will see them.
+pub struct Config<'a> {
+    job: &'a Job,
+    conf: Conf,
+    /// The plugin's own.
+    pub settings: Settings,
+    /// The values that the plugin refuses. In `settings`, those keep their defaults.
+    pub refused: Vec<BadSetting>,
 }
 
-impl Config {
-    /// Reads each `ucx.conf` that UCX would.
-    pub fn read() -> Self {
-        let mut config = Self {
-            in_files: BTreeMap::new(),
-        };
-        for folder in config_folders() {
-            config.add_file(&text_in(&folder.join("ucx.conf")));
-        }
-        config
-    }
-
-    fn add_file(&mut self, text: &str) {
-        let mut conditional = false;
-        for line in text.lines().map(str::trim) {
-            if line.starts_with('[') {
-                conditional = false;
-            } else if !line.starts_with(['#', ';'])
-                && let Some((name, value)) = line.split_once(['=', ':'])
-            {
-                let name = name.trim();
-                let value = value.split(" ;").next().unwrap_or(value).trim();
-                conditional |= ["CPU vendor", "CPU model", "Product name"].contains(&name);
-                self.in_files
-                    .insert(name.into(), (!conditional).then(|| value.into()));
-            }
+impl<'a> Config<'a> {
+    /// Reads each `ucx.conf` that the job's UCX would.
+    pub fn read(job: &'a Job) -> Self {
+        let conf = Conf::read(job.mpi_prefix().map(|mpi| mpi.join("lib")).as_deref());
+        let (settings, refused) = Settings::survey(&conf, |setting| {
+            job.variable(&format!("{PREFIX}{}", setting.name))
+        });
+        Self {
+            job,
+            conf,
+            settings,
+            refused,
         }
     }
 
-    /// A setting's value, or `default`; `None` if it depends on the machine.
-    fn get(&self, name: &str, default: &str) -> Option<String> {
-        text_of(name).or_else(|| match self.in_files.get(name) {
-            Some(value) => value.clone(),
-            None => Some(default.into()),
-        })
+    /// A message for each of our settings that is refused, misspelt, or written so that UCX
+    /// passes it over.
+    pub fn mistakes(&self) -> Vec<String> {
+        let is_ours = |text: &str| text.to_ascii_uppercase().contains(PREFIX);
+        let misread = (self.conf.misread.iter())
+            .filter(|line| is_ours(&line.text) && !line.text.trim().starts_with(['#', ';']))
+            .map(|line| format!("{}: {}", line.place, line.cause));
+        let in_files = (self.conf.entries.iter()).filter_map(|it| {
+            Some(format!(
+                "{}: {}",
+                it.place,
+                settings::misspelling(&it.name)?
+            ))
+        });
+        let in_env = env::vars_os().filter_map(|(name, _)| settings::misspelling(name.to_str()?));
+        let refused = self.refused.iter().map(ToString::to_string);
+        misread
+            .chain(refused)
+            .chain(in_files)
+            .chain(in_env)
+            .collect()
     }
 
-    /// The plugin's settings, and the values that it would refuse. Those keep their defaults.
-    pub fn settings(&self) -> (Settings, Vec<BadSetting>) {
-        let mut settings = Settings::default();
-        let apply = |setting: &Setting| {
-            let name = format!("{}{}", settings::PREFIX, setting.name);
-            // The plugin needs its name before UCX has read any file.
-            let text = match setting.name {
-                "NAME" => setting.in_env(),
-                _ => self.get(&name, setting.default),
-            };
-            setting.apply(&mut settings, &text?).err()
+    /// Why UCX will not offer the plugin, even with [`Config::variables`].
+    pub fn left_out(&self) -> Option<LeftOut> {
+        let name = &self.settings.name;
+        if !self.settings.enable {
+            let cause = "UCX_XPSHM_ENABLE is off";
+            return Some(LeftOut::new(cause, "Set UCX_XPSHM_ENABLE=y."));
+        }
+        let list = match self.job.overridden("UCX_TLS") {
+            Some(list) => list.into(),
+            None => self.transports()?,
         };
-        let mistakes = settings::ALL.iter().filter_map(apply).collect();
-        (settings, mistakes)
+        let allowed = list == "all" || list.starts_with('^') != names_any(&list, &[name]);
+        let remedy = format!("Allow {name} in UCX_TLS, or unset it.");
+        (!allowed).then(|| LeftOut::new(format!("UCX_TLS={list} leaves it out"), remedy))
     }
 
-    /// The `UCX_TLS` in force, if it keeps the plugin out even under `xpshm run`.
-    pub fn excluding_transports(&self) -> Option<String> {
-        let list = self.get("UCX_TLS", "all")?;
-        let named = names_any(&list, &[&self.settings().0.name]);
-        let allowed = match list.starts_with('^') {
-            true => !named,
-            false => named || list == "all" || names_any(&list, &SHARED_MEMORY),
-        };
-        (!allowed).then_some(list)
-    }
-
-    pub(super) fn variables(&self) -> Variables {
-        let mut variables = Variables::new();
-        let name = self.settings().0.name;
-        if let Some(list) = self.get("UCX_TLS", "all")
-            && !list.starts_with('^')
-            && names_any(&list, &SHARED_MEMORY)
-            && !names_any(&list, &[&name])
+    /// What makes UCX use the plugin.
+    pub(super) fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let mut variables = Vec::new();
+        if let Some(list) = self.transports()
+            && self.get("UCX_TLS", "all").as_ref() != Some(&list)
         {
-            variables.insert("UCX_TLS".into(), format!("{list},{name}").into());
+            variables.push(("UCX_TLS", list.into()));
         }
 
-        let domain = format!("md:{name}");
+        let domain = format!("md:{}", self.settings.name);
         if let Some(list) = self.get("UCX_ALLOC_PRIO", DEFAULT_ALLOC_PRIO) {
             let others = list.split(',').filter(|m| !m.is_empty() && *m != domain);
             let methods: Vec<&str> = [domain.as_str()].into_iter().chain(others).collect();
-            variables.insert("UCX_ALLOC_PRIO".into(), methods.join(",").into());
+            variables.push(("UCX_ALLOC_PRIO", methods.join(",").into()));
+        }
+
+        // The ranks may run in another folder.
+        if let Some(folder) = &self.settings.report
+            && folder.is_relative()
+            && let Ok(folder) = path::absolute(folder)
+        {
+            variables.push(("UCX_XPSHM_REPORT", folder.into()));
         }
         variables
+    }
+
+    /// What keeps UCX from disturbing a job that would not have used it.
+    pub(super) fn precautions(&self) -> Vec<(&'static str, String)> {
+        let short_of_ids = node::is_short_of_sysv_ids().then_some(("UCX_TLS", "^sysv"));
+        // A UCX that is loaded has read these already, and would warn that they went unused.
+        let signals = loaded_ucx().is_none().then_some(KEEP_SIGNALS);
+        (signals.into_iter().flatten().chain(short_of_ids))
+            .filter(|(name, _)| self.job.variable(name).is_none() && self.conf.get(name).is_none())
+            .map(|(name, value)| (name, value.into()))
+            .collect()
+    }
+
+    /// `UCX_TLS`, with the plugin wherever it asks for shared memory.
+    fn transports(&self) -> Option<String> {
+        let (list, name) = (self.get("UCX_TLS", "all")?, &self.settings.name);
+        let lacks_us = !list.starts_with('^')
+            && names_any(&list, &SHARED_MEMORY)
+            && !names_any(&list, &[name]);
+        Some(match lacks_us {
+            true => format!("{list},{name}"),
+            false => list,
+        })
+    }
+
+    /// A setting's value here, or `default`; `None` if it depends on the machine.
+    fn get(&self, name: &str, default: &str) -> Option<String> {
+        text_of(name).or_else(|| match self.conf.get(name) {
+            Some(entry) => (!entry.conditional).then(|| entry.value.clone()),
+            None => Some(default.into()),
+        })
     }
 }
 
@@ -106,19 +143,4 @@ fn names_any(list: &str, names: &[&str]) -> bool {
     list.trim_start_matches('^')
         .split(',')
         .any(|entry| names.contains(&entry.trim_start_matches('\\')))
-}
-
-/// In rising order of priority.
-fn config_folders() -> Vec<PathBuf> {
-    let mut folders = vec![PathBuf::from("/etc/ucx")];
-    // UCX looks beside its own library. Which one a program will load is not known yet, and the
-    // one whose tools are on PATH is the best guess.
-    let path = env::var_os("PATH").unwrap_or_default();
-    if let Some(bin) = env::split_paths(&path).find(|bin| bin.join("ucx_info").exists()) {
-        folders.extend([bin.join("../etc"), bin.join("../etc/ucx")]);
-    }
-    let chosen = ["HOME", "UCX_CONFIG_DIR"].map(env::var_os);
-    folders.extend(chosen.into_iter().flatten().map(PathBuf::from));
-    folders.push(Path::new(".").into());
-    folders
 }

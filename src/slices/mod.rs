@@ -35,10 +35,10 @@ use crate::{Error, Result};
 /// The length of a key, in bytes.
 pub const KEY_LEN: usize = Key::PACKED_LEN;
 
-/// This process's state, which the first call sets up from the environment unless UCX already has.
+/// This process's state, which the first call sets up from the settings unless UCX already has.
 fn process() -> Result<&'static Process> {
     static SETTINGS: LazyLock<std::result::Result<Settings, String>> =
-        LazyLock::new(|| Settings::from_env().map_err(|bad| bad.to_string()));
+        LazyLock::new(|| Settings::read().map_err(|bad| bad.to_string()));
     let process = match Process::current() {
         Some(process) => process,
         None => {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::support::{each, plugin};
+use crate::support::{Ucx, each, plugin};
 use crate::{User, XPSHM, stdout, variables};
 
 fn under_run(user: &User, given: &[(&str, &str)]) -> BTreeMap<String, String> {
@@ -11,16 +11,40 @@ fn under_run(user: &User, given: &[(&str, &str)]) -> BTreeMap<String, String> {
     variables(&stdout(command.args(["run", "--", "env"])))
 }
 
+fn steered(set: &BTreeMap<String, String>) -> bool {
+    set.contains_key("OMPI_MCA_opal_common_ucx_tls")
+}
+
 #[test]
 fn loads_the_plugin_and_steers_open_mpi_and_ucx() {
     let set = under_run(&User::new(), &[]);
     assert_eq!(set["LD_PRELOAD"], plugin().display().to_string());
-    assert_eq!(set["OMPI_MCA_pml"], "ucx");
-    assert_eq!(set["OMPI_MCA_osc"], "ucx,sm");
-    assert_eq!(set["OMPI_MCA_pml_ucx_tls"], "any");
-    assert_eq!(set["OMPI_MCA_pml_ucx_devices"], "any");
-    assert!(set["UCX_ALLOC_PRIO"].starts_with("md:xpshm,md:sysv,"));
-    assert!(!set.contains_key("UCX_TLS"));
+    assert_eq!(set["OMPI_MCA_pml_ob1_priority"], "18");
+    assert!(set["OMPI_MCA_opal_common_ucx_tls"].ends_with(",rocm_ipc,xpshm"));
+    assert!(!set.contains_key("UCX_TLS") && !set.contains_key("OMPI_MCA_osc"));
+}
+
+#[test]
+fn drops_no_method_of_allocation_that_a_ucx_has() {
+    let user = User::new();
+    let ours = under_run(&user, &[]).remove("UCX_ALLOC_PRIO").unwrap();
+    assert!(ours.starts_with("md:xpshm,"));
+    each(Ucx::all(), |ucx| {
+        let listing = stdout(user.command(ucx.prefix().join("bin/ucx_info")).arg("-c"));
+        let mut rest = ours.split(',');
+        let default = &variables(&listing)["UCX_ALLOC_PRIO"];
+        assert!(default.split(',').all(|it| rest.any(|ours| ours == it)));
+    });
+}
+
+#[test]
+fn a_relative_report_folder_becomes_absolute() {
+    let user = User::new();
+    let set = under_run(&user, &[("UCX_XPSHM_REPORT", "reports")]);
+    assert_eq!(
+        set["UCX_XPSHM_REPORT"],
+        user.path("reports").to_str().unwrap()
+    );
 }
 
 #[test]
@@ -92,20 +116,23 @@ fn steers_nothing_when_the_plugin_is_turned_off() {
     user.write("ucx.conf", "UCX_XPSHM_ENABLE=Off\n");
     let set = under_run(&user, &[("UCX_TLS", "sm")]);
     assert_eq!(set["UCX_TLS"], "sm");
-    assert!(!set.contains_key("OMPI_MCA_pml") && !set.contains_key("UCX_ALLOC_PRIO"));
+    assert!(!steered(&set) && !set.contains_key("UCX_ALLOC_PRIO"));
 }
 
 #[test]
 fn keeps_the_users_open_mpi_parameters() {
-    let steered = |set: &BTreeMap<_, _>| set.contains_key("OMPI_MCA_pml_ucx_tls");
     let rows = [
         ("OMPI_MCA_pml", "ob1", false),
+        ("OMPI_MCA_pml", "ob1,ucx", false),
         ("OMPI_MCA_pml", "^ucx", false),
         ("OMPI_MCA_pml", "^cm", true),
         ("OMPI_MCA_pml", "ucx,ob1", true),
-        ("OMPI_MCA_mtl", "psm2", false),
+        ("OMPI_MCA_pml_ob1_priority", "30", false),
+        ("OMPI_MCA_mpi_ft_enable", "true", false),
         ("OMPI_MCA_osc", "rdma", true),
-        ("OMPI_MCA_opal_common_ucx_tls", "rc_verbs", false),
+        ("OMPI_MCA_btl", "^openib", true),
+        ("OMPI_MCA_pml_ucx_tls", "^xpshm", false),
+        ("UCX_DEBUG_SIGNO", "USR1", true),
     ];
     each(rows, |&(name, value, wanted)| {
         let set = under_run(&User::new(), &[(name, value)]);
@@ -113,12 +140,29 @@ fn keeps_the_users_open_mpi_parameters() {
     });
 
     let user = User::new();
-    user.write(".openmpi/mca-params.conf", "# pml = ob1\nosc = rdma\n");
-    let set = under_run(&user, &[]);
-    assert!(steered(&set) && !set.contains_key("OMPI_MCA_osc"));
-    user.write("mine.conf", "--mca pml ob1\n");
+    user.write(".openmpi/mca-params.conf", "# pml = ob1\npml_ucx_tls = a\n");
+    assert_eq!(under_run(&user, &[])["OMPI_MCA_pml_ucx_tls"], "a,xpshm");
+    user.write("mine.conf", "-x A=1 -mca\tpml ob1 --mca coll ^sm\n");
     let set = under_run(&user, &[("OMPI_MCA_mca_base_param_files", "mine.conf")]);
     assert!(!steered(&set) && !set.contains_key("OMPI_MCA_pml"));
+}
+
+#[test]
+fn lifts_only_a_sites_exclusion_of_ucx() {
+    let rows = [
+        ("", None, true),
+        ("pml = ^ucx", Some("^xpshm"), true),
+        ("pml = ^cm,ucx", Some("^cm,xpshm"), true),
+        ("pml = ^cm", None, true),
+        ("pml = cm", None, false),
+    ];
+    each(rows, |&(line, pml, wanted)| {
+        let user = User::new();
+        user.write("site/openmpi-mca-params.conf", line);
+        let set = under_run(&user, &[("OPAL_SYSCONFDIR", "site")]);
+        assert_eq!(set.get("OMPI_MCA_pml").map(String::as_str), pml);
+        assert_eq!(steered(&set), wanted);
+    });
 }
 
 #[test]
@@ -135,6 +179,7 @@ fn a_second_run_changes_nothing() {
         ("UCX_TLS", "sm,self"),
         ("LD_PRELOAD", "libm.so.6"),
         ("SLURM_EXPORT_ENV", "NONE"),
+        ("ASAN_OPTIONS", "verbosity=0"),
     ];
     let mut nested = user.command(XPSHM);
     nested.envs(given).args(["run", "--", XPSHM, "run", "env"]);
@@ -146,36 +191,66 @@ fn joins_slurms_export_list() {
     let list =
         |given| under_run(&User::new(), &[("SLURM_EXPORT_ENV", given)])["SLURM_EXPORT_ENV"].clone();
     assert_eq!(list("ALL,A=1"), "ALL,A=1");
-    assert!(list("NONE").starts_with("LD_PRELOAD,OMPI_MCA_osc,OMPI_MCA_pml,"));
-    assert!(list("A=1,PATH").starts_with("A=1,PATH,LD_PRELOAD,"));
+    assert!(list("NONE").starts_with("ASAN_OPTIONS,LD_PRELOAD,OMPI_MCA_"));
+    assert!(list("A=1,PATH").starts_with("A=1,PATH,ASAN_OPTIONS,LD_PRELOAD,"));
+}
+
+/// What a command gets on a node that has only the stand-in for a device that `make` makes.
+fn on_node_with(make: &str, given: &[(&str, &str)], command: &[&str]) -> BTreeMap<String, String> {
+    let user = User::new();
+    let script = format!(
+        r#"mount -t tmpfs none /sys/class && mount -t tmpfs none /dev && cd /sys/class &&
+        {make} && "$@""#
+    );
+    let mut unshare = user.command("unshare");
+    unshare.args(["--map-root-user", "--mount", "sh", "-c", &script, "sh"]);
+    unshare.args([XPSHM, "run"]).args(command);
+    variables(&stdout(unshare.arg("env").envs(given.to_vec())))
 }
 
 #[test]
-fn forces_ucx_on_another_fabric_only_for_one_node_or_on_request() {
-    let forced = |device: &str, given: &[(&str, &str)]| {
-        let user = User::new();
-        let mut command = user.command("unshare");
-        let script = r#"mount -t tmpfs none /sys/class && mkdir -p "/sys/class/$0" && "$@""#;
-        command.args(["--map-root-user", "--mount", "sh", "-c", script, device]);
-        command.args([XPSHM, "run", "env"]).envs(given.to_vec());
-        let set = variables(&stdout(&mut command));
-        assert!(set.contains_key("LD_PRELOAD"));
-        set.contains_key("OMPI_MCA_pml_ucx_tls")
-    };
+fn leaves_another_fabric_alone_but_on_one_node_or_on_request() {
     let ranks = |local| {
         [
             ("OMPI_COMM_WORLD_SIZE", "4"),
             ("OMPI_COMM_WORLD_LOCAL_SIZE", local),
         ]
     };
-    assert!(forced("infiniband/mlx5_0", &[]));
-    assert!(!forced("net", &[("SLINGSHOT_VNIS", "1024")]));
-    each(["cxi/cxi0", "infiniband/hfi1_0"], |device| {
-        assert!(!forced(device, &[]));
-        assert!(!forced(device, &[("SLURM_JOB_NUM_NODES", "2")]));
-        assert!(!forced(device, &ranks("2")));
-        assert!(forced(device, &[("SLURM_JOB_NUM_NODES", "1")]));
-        assert!(forced(device, &ranks("4")));
-        assert!(forced(device, &[("OMPI_MCA_pml", "ucx")]));
+    assert!(steered(&on_node_with(
+        "mkdir -p infiniband/mlx5_0",
+        &[],
+        &[]
+    )));
+    assert!(!steered(&on_node_with(
+        "true",
+        &[("SLINGSHOT_VNIS", "9")],
+        &[]
+    )));
+    assert!(!steered(&on_node_with(
+        "touch /dev/nvidiactl",
+        &ranks("4"),
+        &[]
+    )));
+    let cards = [
+        "mkdir -p cxi/cxi0",
+        "mkdir -p bxi/bxi0",
+        "mkdir -p infiniband/hfi1_0",
+        "mkdir -p infiniband/usnic_0",
+        "mkdir -p infiniband/rdmap0s6/device && ln -s ../efa infiniband/rdmap0s6/device/driver",
+    ];
+    each(cards, |card| {
+        let with = |given: &[(&str, &str)]| steered(&on_node_with(card, given, &[]));
+        assert!(!with(&[]) && !with(&[("SLURM_JOB_NUM_NODES", "2")]) && !with(&ranks("2")));
+        assert!(with(&[("SLURM_JOB_NUM_NODES", "1")]) && with(&ranks("4")));
+        assert!(with(&[("OMPI_MCA_pml", "ucx")]));
     });
+}
+
+#[test]
+fn a_rank_takes_back_what_its_node_shows_to_be_wrong() {
+    let script = "mkdir -p cxi/cxi0; PMIX_RANK=1 exec $0";
+    let set = on_node_with("true", &[], &["sh", "-c", script]);
+    for name in ["OMPI_MCA_pml", "OMPI_MCA_pml_ob1_priority"] {
+        assert!(!set.contains_key(name), "{set:?}");
+    }
 }

@@ -42,7 +42,8 @@ fn variables_reach_another_node() {
         assert_eq!(set["LD_PRELOAD"], plugin().display().to_string());
         assert_eq!(set["UCX_TLS"], "sm,tcp,xpshm");
         assert_eq!(set["UCX_XPSHM_LOG"], "warn");
-        assert_eq!(set["OMPI_MCA_pml"], "ucx");
+        let is_open_mpi = matches!(mpi, Mpi::OpenMpi | Mpi::CondaOpenMpi);
+        assert_eq!(set.contains_key("OMPI_MCA_pml_ob1_priority"), is_open_mpi);
         assert!(set["UCX_ALLOC_PRIO"].starts_with("md:xpshm,"));
     });
 }
@@ -60,7 +61,16 @@ fn the_users_own_exports_still_reach_another_node() {
         let outcome = job
             .args(["--mca", "mca_base_env_list", "MINE", "env"])
             .run();
-        assert!(variables(&outcome.stdout).contains_key("MINE"));
-        assert!(outcome.stderr.contains("other nodes"), "{outcome}");
+        let set = variables(&outcome.stdout);
+        assert!(set.contains_key("MINE"));
+        // Open MPI 4 takes one list. Ranks that lack the plugin must not be steered to it.
+        let reaches = mpi != Mpi::OpenMpi;
+        assert_eq!(set.contains_key("LD_PRELOAD"), reaches);
+        assert_eq!(set.contains_key("OMPI_MCA_pml_ob1_priority"), reaches);
+        assert_eq!(
+            outcome.stderr.contains("other nodes"),
+            !reaches,
+            "{outcome}"
+        );
     });
 }

@@ -4,6 +4,7 @@ mod doctor;
 mod environment;
 mod install;
 mod launchers;
+mod no_harm;
 mod packaging;
 mod process;
 #[path = "../support/mod.rs"]

@@ -4,7 +4,9 @@ mod bench;
 mod doctor;
 mod exec;
 mod install;
+mod left_out;
 mod memprobe;
+mod mpi;
 mod plugin;
 mod programs;
 mod ranks;
@@ -28,7 +30,7 @@ enum Command {
     /// Run a command with the plugin
     ///
     /// Works as `xpshm run -- mpirun app` and as `mpirun xpshm run -- app`. It preloads the plugin,
-    /// makes Open MPI use UCX, and adds xpshm to UCX_TLS and UCX_ALLOC_PRIO. Your own settings are
+    /// lets Open MPI choose UCX, and adds xpshm to UCX_TLS and UCX_ALLOC_PRIO. Your own settings are
     /// kept. Arguments, signals and the exit status are the command's own.
     ///
     /// Set UCX_XPSHM_REPORT to a folder to learn which path carried the bytes. `xpshm run --

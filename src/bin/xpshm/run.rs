@@ -7,12 +7,16 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
+use uct_xpshm::rank;
 
-use crate::launch::{self, forward};
-use crate::{exec, plugin};
+use crate::launch::{self, Job, Plan, QUIET, Variables, forward};
+use crate::{exec, left_out, plugin};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Do not say when the job will not be carried
+    #[arg(long, short)]
+    quiet: bool,
     /// The program or launcher, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -20,14 +24,17 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     let (program, arguments) = (Path::new(&args.command[0]), &args.command[1..]);
-    let plugin = plugin::locate()?;
-    let mut variables = launch::variables(&plugin);
-    if is_launcher(program) {
-        if has_own_export_list(arguments) {
-            variables.remove(forward::OPEN_MPI_4_LIST);
-            warn_of_other_nodes("Open MPI 4 exports only your own list of variables");
-        } else if plugin::is_node_local(&plugin) {
-            warn_of_other_nodes("the plugin could only be unpacked to a temporary folder");
+    let (job, mut variables) = prepare(&args.command)?;
+    if args.quiet {
+        variables.insert(QUIET.into(), "1".into());
+    }
+    let quiet = args.quiet || env::var_os(QUIET).is_some_and(|value| !value.is_empty());
+    if rank::speaks_for_job() && !job.is_wrapped_again() {
+        for mistake in Plan::new(&job).mistakes {
+            eprintln!("xpshm: {mistake}");
+        }
+        if !quiet && let Some(why) = left_out::why(&job) {
+            eprintln!("xpshm: this job will not be carried, because {why}");
         }
     }
 
@@ -40,24 +47,30 @@ pub fn main(args: Args) -> Result<ExitCode> {
     }))
 }
 
-fn is_launcher(program: &Path) -> bool {
-    let name = program.file_stem().unwrap_or_default();
-    ["mpirun", "mpiexec", "orterun", "oshrun", "srun"]
-        .map(AsRef::as_ref)
-        .contains(&name)
+/// The job that `command` starts, and what to add to its environment.
+pub fn prepare(command: &[OsString]) -> Result<(Job, Variables)> {
+    let plugin = plugin::locate()?;
+    let mut job = Job::of(command);
+    let has_own_list = has_own_export_list(&job);
+    if has_own_list {
+        job.confine("Open MPI 4 exports only your own list of variables");
+    } else if job.is_before_launcher() && plugin::is_node_local(&plugin) {
+        job.confine("the plugin could only be unpacked to a temporary folder");
+    }
+    let mut variables = launch::variables(&job, &plugin);
+    if has_own_list {
+        variables.remove(forward::OPEN_MPI_4_LIST);
+    }
+    Ok((job, variables))
 }
 
 /// Open MPI 4 refuses a job that has two lists, or drops the user's.
-fn has_own_export_list(arguments: &[OsString]) -> bool {
-    env::var_os("OMPI_MCA_mca_base_envar_file_prefix").is_some()
-        || arguments
-            .iter()
-            .any(|a| a == "mca_base_env_list" || a == "--tune" || a == "-tune")
-}
-
-fn warn_of_other_nodes(cause: &str) {
-    eprintln!(
-        "xpshm: {cause}, so ranks on other nodes may run without the plugin; \
-         to reach them, put `xpshm run --` after the launcher's options instead"
-    );
+fn has_own_export_list(job: &Job) -> bool {
+    job.is_before_launcher()
+        && job.is_under_open_mpi_4()
+        && (job
+            .variable("OMPI_MCA_mca_base_envar_file_prefix")
+            .is_some()
+            || job.overridden("OMPI_MCA_mca_base_env_list").is_some()
+            || !job.options(&["tune"]).is_empty())
 }

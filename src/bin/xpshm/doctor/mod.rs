@@ -5,16 +5,18 @@ mod paths;
 pub mod probe;
 mod text;
 mod ucx;
+mod verdict;
 mod xpmem;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::launch::ucx::Config;
+use crate::launch::{Job, ucx::Config};
 use paths::{Container, Isolation, Paths};
+use verdict::Verdict;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,32 +39,6 @@ struct Findings {
     containers: Vec<Container>,
 }
 
-/// Whether something works.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Verdict {
-    usable: bool,
-    reason: Option<String>,
-    remedy: Option<String>,
-}
-
-impl Verdict {
-    fn yes() -> Self {
-        Self {
-            usable: true,
-            reason: None,
-            remedy: None,
-        }
-    }
-
-    fn no(reason: impl ToString, remedy: impl ToString) -> Self {
-        Self {
-            usable: false,
-            reason: Some(reason.to_string()),
-            remedy: Some(remedy.to_string()),
-        }
-    }
-}
-
 pub fn main(args: Args) -> Result<ExitCode> {
     let findings = examine();
     let report = match args.json {
@@ -74,10 +50,10 @@ pub fn main(args: Args) -> Result<ExitCode> {
 }
 
 fn examine() -> Findings {
-    let config = Config::read();
-    let (settings, mistakes) = config.settings();
-    let mistakes: Vec<String> = mistakes.iter().map(ToString::to_string).collect();
-    let mpi = mpi::Mpi::examine();
+    let job = Job::of(&["mpirun".into()]);
+    let config = Config::read(&job);
+    let mistakes = config.mistakes();
+    let mpi = mpi::Mpi::judge(crate::mpi::Mpi::at_hand(), &job);
     let (ucx, plugin) = ucx::examine(&config, mpi.launcher.as_ref().map(AsRef::as_ref));
     Findings {
         version: env!("CARGO_PKG_VERSION"),
@@ -92,7 +68,7 @@ fn examine() -> Findings {
         plugin,
         ucx,
         mpi,
-        xpmem: xpmem::Xpmem::examine(&settings),
+        xpmem: xpmem::Xpmem::examine(&config.settings),
         yama_scope: paths::yama_scope(),
         paths: paths::between_ranks(),
         containers: Isolation::CONTAINERS.map(Container::examine).into(),

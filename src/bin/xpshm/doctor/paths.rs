@@ -11,10 +11,10 @@ use uct_xpshm::Error;
 use uct_xpshm::diagnose::{Beacon, Reach, reach};
 use uct_xpshm::settings::Settings;
 
-use super::Verdict;
 use super::probe::{Probe, listen, say};
+use super::verdict::Verdict;
 use super::xpmem::Xpmem;
-use crate::launch::ucx::Config;
+use crate::launch::{Job, ucx::Config};
 
 /// The namespaces that each rank has to itself.
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
@@ -127,7 +127,7 @@ fn try_pair(isolation: Isolation) -> Result<Paths> {
 
 /// In the trial: says its key, and if it is told another's, what works towards that.
 pub fn be_peer(isolation: Isolation) -> Result<()> {
-    let settings = Config::read().settings().0;
+    let settings = Config::read(&Job::default()).settings;
     let beacon = Beacon::start(&settings)?;
     say(&beacon.key())?;
     let Some(key) = listen::<Vec<u8>>() else {

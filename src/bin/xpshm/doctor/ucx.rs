@@ -7,9 +7,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use uct_xpshm::diagnose::loaded_ucx_release;
 
-use super::Verdict;
 use super::probe::{Probe, say};
-use crate::launch::{self, ucx::Config};
+use super::verdict::Verdict;
+use crate::launch::{self, Job, ucx::Config};
 use crate::ranks::ucp;
 use crate::{plugin, programs};
 
@@ -32,11 +32,15 @@ pub struct Plugin {
 }
 
 pub fn examine(config: &Config, mpirun: Option<&Path>) -> (Ucx, Plugin) {
-    let settings = config.settings().0;
+    let settings = &config.settings;
     let plugin = plugin::locate();
     let mut started = Ok(());
     let trial = Probe::command(&[]).and_then(|mut command| {
-        command.envs(plugin.iter().flat_map(|plugin| launch::variables(plugin)));
+        command.envs(
+            plugin
+                .iter()
+                .flat_map(|plugin| launch::variables(&Job::default(), plugin)),
+        );
         command.env("UCX_TLS", &settings.name);
         let mut probe = Probe::start(command.arg("ucx").arg(library_at_hand(mpirun)?))?;
         let ucx = probe.answer()?;
@@ -51,8 +55,8 @@ pub fn examine(config: &Config, mpirun: Option<&Path>) -> (Ucx, Plugin) {
 
     let verdict = if let Err(error) = &plugin {
         Verdict::no(error, "Install it with `xpshm install --prefix DIR`.")
-    } else if !settings.enable {
-        Verdict::no("UCX_XPSHM_ENABLE is off", "Set UCX_XPSHM_ENABLE=y.")
+    } else if let Some(why) = config.left_out() {
+        why.into()
     } else if !ucx.verdict.usable {
         Verdict::no("there is no UCX that it knows", GET_UCX)
     } else if let Err(error) = started {
@@ -60,9 +64,6 @@ pub fn examine(config: &Config, mpirun: Option<&Path>) -> (Ucx, Plugin) {
             format!("UCX does not start on it: {error:#}"),
             "Mend what the other findings name, or run a job with UCX_XPSHM_LOG=debug.",
         )
-    } else if let Some(list) = config.excluding_transports() {
-        let remedy = format!("Allow {} in UCX_TLS, or unset it.", settings.name);
-        Verdict::no(format!("UCX_TLS={list} leaves it out"), remedy)
     } else {
         Verdict::yes()
     };

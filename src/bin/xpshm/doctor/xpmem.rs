@@ -4,7 +4,7 @@ use serde::Serialize;
 use uct_xpshm::settings::Settings;
 use xpmem_shim::{BUILD_LIBRARY, BUILD_VARIANT, Variant};
 
-use super::Verdict;
+use super::verdict::Verdict;
 
 fn name(variant: Option<Variant>) -> &'static str {
     variant.map_or("none", Variant::name)

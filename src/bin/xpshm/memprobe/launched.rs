@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::mpi::Mpi;
 use super::summary::{Stages, table};
 use super::{Args, launcher};
+use crate::exec;
 use crate::ranks::footprint::Footprint;
 use crate::ranks::settings::{forget_plugin, forget_plugin_settings};
 use crate::ranks::{self, pattern};
-use crate::{exec, launch, plugin};
 
 /// Set once the environment is ready, so that it is prepared only once.
 const PREPARED: &str = "XPSHM_MEMPROBE_PREPARED";
@@ -84,13 +84,16 @@ pub fn probe(args: &Args, launched_ranks: usize) -> Result<()> {
     args.print(&findings, &blocks)
 }
 
-/// Preloading takes a new program. Stock UCX gets the same settings for MPI, and no others.
+/// Preloading takes a new program. Without the plugin, Open MPI must be told to use UCX.
 fn start_again(args: &Args) -> Result<()> {
     let (mut command, xpshm) = (Command::new("env"), ranks::executable()?);
     if args.stock {
-        let mut variables = launch::variables(&plugin::locate()?);
-        variables.retain(|name, _| name.starts_with("OMPI_MCA_"));
-        forget_plugin(command.envs(variables));
+        let over_ucx = [
+            ("OMPI_MCA_pml", "ucx"),
+            ("OMPI_MCA_pml_ucx_tls", "any"),
+            ("OMPI_MCA_pml_ucx_devices", "any"),
+        ];
+        forget_plugin(command.envs(over_ucx));
         forget_plugin_settings(&mut command);
     } else {
         command.args(&args.env).arg(&xpshm).args(["run", "--"]);
