@@ -171,11 +171,6 @@ impl Setting {
 }
 
 impl Settings {
-    /// The settings as the environment gives them. `ucx.conf` is not read.
-    pub fn from_env() -> Result<Self, BadSetting> {
-        Self::from_lookup(Setting::in_env)
-    }
-
     /// The settings as the environment and `ucx.conf` give them, with no need of UCX.
     pub fn read() -> Result<Self, BadSetting> {
         let (settings, mistakes) = Self::survey(&Conf::read(None), Setting::in_env);

@@ -9,7 +9,8 @@ use super::plan::{QUIET, Variables};
 
 /// Open MPI 4 collects the `-x` lines of tuning files here. Unlike `mca_base_env_list`, this
 /// list does not forbid `-x` on the command line.
-pub const OPEN_MPI_4_LIST: &str = "OMPI_MCA_mca_base_env_list_internal";
+pub(super) const OPEN_MPI_4_LIST: &str = "OMPI_MCA_mca_base_env_list_internal";
+const USERS_LIST: &str = "OMPI_MCA_mca_base_env_list";
 const OPEN_MPI_5_LIST: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 
 /// What makes Open MPI and Slurm pass on `ours`, and the plugin's settings.
@@ -35,13 +36,12 @@ pub(super) fn variables(job: &Job, ours: &Variables) -> Variables {
     // Open MPI 4 takes a value that has `=` for an assignment to another variable.
     let value = |name: &String| ours.get(name).cloned().or_else(|| env::var_os(name));
     names.retain(|name| value(name).is_some_and(|it| !it.as_encoded_bytes().contains(&b'=')));
+    if job.has_own_export_list() {
+        return lists;
+    }
     let parameters = Parameters::read(job);
     let (variable, list) = match parameters.get("mca_base_env_list") {
-        Some(list) => {
-            let delimiter = parameters.get("mca_base_env_list_delimiter");
-            let list = extended(&list, delimiter.as_deref().unwrap_or(";"), &names);
-            ("OMPI_MCA_mca_base_env_list", list)
-        }
+        Some(list) => (USERS_LIST, extended(&list, &delimiter(&parameters), &names)),
         None => {
             let list = text_of(OPEN_MPI_4_LIST).unwrap_or_default();
             (OPEN_MPI_4_LIST, extended(&list, ";", &names))
@@ -49,6 +49,26 @@ pub(super) fn variables(job: &Job, ours: &Variables) -> Variables {
     };
     lists.insert(variable.into(), list.into());
     lists
+}
+
+/// Open MPI's lists without `names`. It complains of a listed variable that is not set.
+pub(super) fn without(job: &Job, names: &[String]) -> Variables {
+    let users = delimiter(&Parameters::read(job));
+    let shortened = |(variable, delimiter): (&str, &str)| {
+        let list = text_of(variable)?;
+        let is_kept = |entry: &&str| !names.iter().any(|name| name == entry);
+        let kept: Vec<&str> = list.split(delimiter).filter(is_kept).collect();
+        Some((variable.into(), kept.join(delimiter).into()))
+    };
+    [(OPEN_MPI_4_LIST, ";"), (USERS_LIST, &users)]
+        .into_iter()
+        .filter_map(shortened)
+        .collect()
+}
+
+fn delimiter(parameters: &Parameters) -> String {
+    let chosen = parameters.get("mca_base_env_list_delimiter");
+    chosen.unwrap_or_else(|| ";".into())
 }
 
 fn concerns_plugin(name: &str) -> bool {

@@ -1,11 +1,12 @@
-//! What is done inside a program: for one that links the plugin, and for a rank that knows more
-//! than `xpshm run` did before the launcher.
+//! What is done inside a program: for one that links the plugin, and for a launcher or rank that
+//! knows more than `xpshm run` did.
 #![allow(unsafe_code)]
 
 use std::io::{Write, stderr};
 use std::{env, panic};
 
-use super::job::{self, Job, STEERED, text_of};
+use super::forward::{self, OPEN_MPI_4_LIST};
+use super::job::{self, CONFINED, Job, STEERED, text_of};
 use super::plan::{Plan, QUIET};
 use crate::rank;
 
@@ -44,31 +45,58 @@ static CONSTRUCTOR: extern "C" fn() = {
     run
 };
 
-/// Takes back our choices for Open MPI if this rank shows them to be wrong. A job script hides
-/// mpirun's options from `xpshm run`, and a login node hides the network.
+/// Takes back our choices for Open MPI if this launcher or rank shows them to be wrong. A job script
+/// hides mpirun's options from `xpshm run`, and a login node hides the network.
 ///
 /// # Safety
 ///
 /// As for [`configure`].
 unsafe fn look_again() {
-    if text_of(STEERED).is_none() || rank::number().is_none() {
+    let is_steered = text_of(STEERED).is_some();
+    let has_our_list = text_of(OPEN_MPI_4_LIST).is_some_and(|list| list.contains("LD_PRELOAD"));
+    let Some(job) = (is_steered || has_our_list)
+        .then(Job::in_progress)
+        .flatten()
+    else {
         return;
-    }
-    let plan = Plan::new(&Job::of(&[]));
-    if plan.variables.contains_key(STEERED) {
-        return;
-    }
-    for name in job::steered().iter().map(String::as_str).chain([STEERED]) {
+    };
+    if job.has_own_export_list() {
         // SAFETY: the caller's promise.
-        unsafe { env::remove_var(name) };
+        unsafe { env::remove_var(OPEN_MPI_4_LIST) };
     }
-    // Where rank 0 alone keeps pml/ob1, Open MPI stops the job without naming the cause.
-    let is_one_of_many = text_of("OMPI_COMM_WORLD_SIZE").is_some_and(|ranks| ranks != "1");
+    if !is_steered {
+        return;
+    }
+    let plan = Plan::new(&job);
+    if plan.variables.contains_key(STEERED) {
+        if let Some(cause) = job.confined().filter(|_| text_of(CONFINED).is_none()) {
+            // SAFETY: the caller's promise.
+            unsafe { env::set_var(CONFINED, cause) };
+        }
+        return;
+    }
+
+    let names = [job::steered(), vec![STEERED.into()]].concat();
+    // SAFETY: the caller's promise.
+    unsafe {
+        names.iter().for_each(|name| env::remove_var(name));
+        if job.is_before_launcher() {
+            let lists = forward::without(&job, &names);
+            lists
+                .iter()
+                .for_each(|(name, list)| env::set_var(name, list));
+        }
+    }
+
     let is_quiet = text_of(QUIET).is_some_and(|value| !value.is_empty());
-    if let Some(why) = plan.left_out_of_ucx.or(plan.open_mpi_left_alone)
-        && is_one_of_many
-        && !is_quiet
-    {
+    let why = plan.left_out_of_ucx.or(plan.open_mpi_left_alone);
+    let Some(why) = why.filter(|_| !is_quiet && !job.is_wrapped_again()) else {
+        return;
+    };
+    if job.is_before_launcher() {
+        say(&format!("this job will not be carried, because {why}"));
+    } else if text_of("OMPI_COMM_WORLD_SIZE").is_some_and(|ranks| ranks != "1") {
+        // Where rank 0 alone keeps pml/ob1, Open MPI stops the job without naming the cause.
         say(&format!("rank 0 is not carried, because {why}"));
     }
 }

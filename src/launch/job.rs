@@ -54,14 +54,43 @@ impl Job {
         }
     }
 
+    /// The job of which this process is a rank or the launcher, with its environment as it stands.
+    pub(super) fn in_progress() -> Option<Self> {
+        let mut job = match rank::number() {
+            Some(_) => Self::of(&[]),
+            None => {
+                let command: Vec<OsString> = env::args_os().collect();
+                is_launcher(command.first()?).then(|| Self::of(&command))?
+            }
+        };
+        if let Some(list) = text_of("UCX_TLS") {
+            job.overrides.entry("UCX_TLS".into()).or_insert(list);
+        }
+        Some(job)
+    }
+
     /// Notes that ranks on other nodes may run without the plugin, and why.
     pub fn confine(&mut self, cause: &str) {
         self.confined = Some(cause.into());
     }
 
-    /// The cause that was given to [`Job::confine`], here or before the launcher.
+    /// Why ranks on other nodes may run without the plugin.
     pub(super) fn confined(&self) -> Option<String> {
-        self.confined.clone().or_else(|| text_of(CONFINED))
+        let own_list = "Open MPI 4 exports only your own list of variables";
+        (self.has_own_export_list().then(|| own_list.into()))
+            .or_else(|| self.confined.clone())
+            .or_else(|| text_of(CONFINED))
+    }
+
+    /// Open MPI 4 refuses a job that has two lists of variables to export, or drops the user's.
+    pub(super) fn has_own_export_list(&self) -> bool {
+        let is_tuned = self
+            .variable("OMPI_MCA_mca_base_envar_file_prefix")
+            .is_some()
+            || !self.options(&["tune"]).is_empty();
+        self.is_before_launcher()
+            && self.is_under_open_mpi_4()
+            && (is_tuned || self.overridden("OMPI_MCA_mca_base_env_list").is_some())
     }
 
     /// The real path of the launcher that the command names, or of the daemon that started us.
@@ -86,7 +115,7 @@ impl Job {
     }
 
     /// Whether the launcher is ORTE, which Open MPI had up to 4.
-    pub fn is_under_open_mpi_4(&self) -> bool {
+    pub(super) fn is_under_open_mpi_4(&self) -> bool {
         self.launcher()
             .is_some_and(|it| it.ends_with("orterun") || it.ends_with("orted"))
     }

@@ -2,7 +2,7 @@
 //!
 //! Every step keeps what the user has set, and changes nothing the second time round.
 
-pub mod forward;
+mod forward;
 mod in_process;
 mod job;
 mod left_out;

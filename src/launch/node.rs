@@ -27,6 +27,18 @@ pub(super) fn fabric() -> Option<&'static str> {
     Some(fabric)
 }
 
+pub(super) fn has_card() -> bool {
+    !cards().is_empty()
+}
+
+/// `name` is as UCX spells it: `eth0`, or `mlx5_0:1`.
+pub(super) fn has_network_device(name: &str) -> bool {
+    let device = name.split(':').next().unwrap_or(name);
+    ["/sys/class/net", "/sys/class/infiniband"]
+        .iter()
+        .any(|class| Path::new(class).join(device).exists())
+}
+
 pub(super) fn has_mellanox_card() -> bool {
     cards().iter().any(|card| card.starts_with("mlx"))
 }

@@ -7,6 +7,8 @@ use super::job::{CONFINED, Job};
 use super::left_out::LeftOut;
 use super::mca::Parameters;
 use super::node;
+use super::ucx::Config;
+use crate::rank;
 
 /// One parameter under three names.
 const TRANSPORT_LISTS: [&str; 3] = ["opal_common_ucx_tls", "pml_ucx_tls", "osc_ucx_tls"];
@@ -31,11 +33,11 @@ pub(super) struct Steering {
     pub choices: Vec<(&'static str, String)>,
 }
 
-/// How to steer `job` to the transport `name`, or why it must be left alone.
-pub(super) fn steering(job: &Job, name: &str) -> Result<Steering, LeftOut> {
+/// How to steer `job` to the plugin, or why it must be left alone.
+pub(super) fn steering(job: &Job, ucx: &Config) -> Result<Steering, LeftOut> {
     let parameters = Parameters::read(job);
     let mut steering = Steering {
-        transports: transports(&parameters, name)?,
+        transports: transports(&parameters, &ucx.settings.name)?,
         choices: Vec::new(),
     };
     let pml = parameters.get("pml").unwrap_or_else(|| "^".into());
@@ -69,11 +71,11 @@ pub(super) fn steering(job: &Job, name: &str) -> Result<Steering, LeftOut> {
     steering
         .choices
         .extend(job.confined().map(|cause| (CONFINED, cause)));
-    needs_own_layer(job, &parameters).map_or(Ok(steering), Err)
+    needs_own_layer(job, &parameters, ucx).map_or(Ok(steering), Err)
 }
 
 /// What the job would lose to pml/ucx.
-fn needs_own_layer(job: &Job, parameters: &Parameters) -> Option<LeftOut> {
+fn needs_own_layer(job: &Job, parameters: &Parameters, ucx: &Config) -> Option<LeftOut> {
     let is_on = |value: &str| !["0", "f", "false", "no", "disabled"].contains(&value);
     let mut tolerance = job.options(&["with-ft"]);
     tolerance.extend(parameters.get("mpi_ft_enable"));
@@ -100,21 +102,30 @@ fn needs_own_layer(job: &Job, parameters: &Parameters) -> Option<LeftOut> {
     if job.has_one_node() {
         return None;
     }
+    if let Some(fabric) = node::fabric() {
+        let cause = format!("UCX could take traffic between nodes off {fabric}");
+        return Some(LeftOut::new(cause, INSIST));
+    }
+    // Before a job script, the rest can wait until mpirun shows whether there are other nodes.
+    if !job.is_before_launcher() && rank::number().is_none() {
+        return None;
+    }
     if let Some(cause) = job.confined() {
         let cause = format!("{cause}, so ranks on other nodes may lack the plugin");
-        return Some(LeftOut::new(
-            cause,
-            "Put `xpshm run --` after the launcher's options.",
-        ));
+        let remedy = "Put `xpshm run --` after the launcher's options.";
+        return Some(LeftOut::new(cause, remedy));
     }
-    let network = NETWORK_CHOICES.into_iter().find_map(|name| {
+    if let Some(setting) = ucx.setting_that_bars_network() {
+        let cause = format!("{setting} may leave UCX no way to other nodes");
+        return Some(LeftOut::new(cause, INSIST));
+    }
+    NETWORK_CHOICES.into_iter().find_map(|name| {
         let value = parameters.get(name)?;
         // Excluding other components, as sites do, chooses no network.
         let is_choice = !value.starts_with('^') || value.contains("tcp");
-        is_choice.then(|| format!("UCX would not heed {name} = {value} between nodes"))
-    });
-    let fabric = node::fabric().map(|it| format!("UCX could take traffic between nodes off {it}"));
-    Some(LeftOut::new(network.or(fabric)?, INSIST))
+        let cause = format!("UCX would not heed {name} = {value} between nodes");
+        is_choice.then(|| LeftOut::new(cause, INSIST))
+    })
 }
 
 /// Open MPI 4 turns to it where it has neither osc/ucx nor shared memory for osc/rdma.

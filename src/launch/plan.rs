@@ -42,7 +42,7 @@ impl Plan {
         if plan.left_out_of_ucx.is_some() || job.is_under_hydra() {
             return plan;
         }
-        match open_mpi::steering(job, &config.settings.name) {
+        match open_mpi::steering(job, &config) {
             Ok(mut steering) => {
                 if !steering.choices.is_empty() {
                     steering.choices.extend(config.precautions());

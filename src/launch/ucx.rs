@@ -106,6 +106,24 @@ impl<'a> Config<'a> {
         variables
     }
 
+    /// A setting under which UCX, unlike Open MPI's own layer, may reach no other node.
+    pub(super) fn setting_that_bars_network(&self) -> Option<String> {
+        let in_force = |name| self.job.variable(name).or_else(|| self.get(name, "all"));
+        let list = in_force("UCX_TLS")?;
+        let mut entries = list.split(',').map(|entry| entry.trim_start_matches('\\'));
+        let is_local =
+            |it| SHARED_MEMORY.contains(&it) || ["self", &self.settings.name].contains(&it);
+        let has_tcp = list == "all" || list.starts_with('^') != names_any(&list, &["tcp"]);
+        if !has_tcp && (entries.all(is_local) || !node::has_card()) {
+            return Some(format!("UCX_TLS={list}"));
+        }
+        let devices = in_force("UCX_NET_DEVICES")?;
+        let is_usable = devices == "all"
+            || devices.starts_with('^')
+            || devices.split(',').any(node::has_network_device);
+        (!is_usable).then(|| format!("UCX_NET_DEVICES={devices}"))
+    }
+
     /// What keeps UCX from disturbing a job that would not have used it.
     pub(super) fn precautions(&self) -> Vec<(&'static str, String)> {
         let short_of_ids = node::is_short_of_sysv_ids().then_some(("UCX_TLS", "^sysv"));

@@ -89,7 +89,8 @@ pub fn register(libuct: Library) -> bool {
     let outcome = register_in(libuct);
     // Nobody who has turned the plugin off needs to hear this.
     if let Err(found) = &outcome
-        && Settings::from_env().map_or(true, |settings| settings.enable)
+        && crate::rank::speaks_for_job()
+        && Settings::read().map_or(true, |settings| settings.enable)
     {
         let (first, last) = (RELEASES[0].minor, RELEASES[RELEASES.len() - 1].minor);
         eprintln!("xpshm: staying out of {found}: it supports UCX 1.{first} to 1.{last}");

@@ -7,7 +7,8 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Fixture, Ucx, each, prefix, vm};
+use crate::no_harm::program;
+use crate::support::{Fixture, Mpi, Ucx, each, prefix, vm};
 use crate::{User, XPSHM, source, stdout};
 
 /// The findings of `command`, which ends in the path of xpshm.
@@ -49,7 +50,7 @@ fn shim_fixture(name: &str) -> String {
 #[test]
 fn finds_what_works_here() {
     let found = with(&[]);
-    for part in ["plugin", "ucx", "mpi", "settings"] {
+    for part in ["plugin", "ucx", "mpi", "settings", "carried"] {
         assert_usable(&found[part]);
     }
     assert_usable(&found["paths"]["queue"]);
@@ -133,6 +134,41 @@ fn knows_which_mpis_go_through_ucx() {
     assert_eq!(found["mpi"]["name"], "MPICH");
     assert_usable(&found["mpi"]);
     assert_explains(&with(&[("PATH", "")])["mpi"], "no mpirun", "module");
+}
+
+#[test]
+fn judges_what_the_program_loads() {
+    let user = User::new();
+    let judge = |path: &str, command: &[&str]| {
+        let mut doctor = user.command(XPSHM);
+        doctor.args(["doctor", "--json", "--check", "--"]);
+        let output = doctor.args(command).env("PATH", path).output().unwrap();
+        let found: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(found["carried"]["usable"], output.status.success());
+        found
+    };
+    let found = judge("/usr/bin", &[&text(program(Mpi::CondaOpenMpi))]);
+    assert!(found["mpi"]["version"].as_str().unwrap().starts_with("5."));
+    assert_eq!(found["ucx"]["version"], Ucx::NEWEST.release());
+    assert_usable(&found["carried"]);
+
+    let found = judge("/usr/bin", &[&text(program(Mpi::CondaMpich))]);
+    assert_explains(&found["carried"], "own shared memory", "NOLOCAL");
+
+    let script = user.write("job.py", "#!/usr/bin/python3\nopen('ran', 'w')\n");
+    let path = format!("{}/bin:/usr/bin", text(prefix("openmpi")));
+    let launch = ["mpirun.openmpi", "--mca", "pml", "ob1", &text(script)];
+    let found = judge(&path, &launch);
+    let library = found["ucx"]["library"].as_str().unwrap();
+    assert!(library.starts_with("/usr/lib") && !user.path("ran").exists());
+    assert_explains(&found["carried"], "pml = ob1", "pml=ucx");
+
+    let output = user.command(XPSHM).args(["doctor", "true"]).output();
+    let complaint = String::from_utf8(output.unwrap().stderr).unwrap();
+    assert!(
+        complaint.contains("no program that links MPI"),
+        "{complaint}"
+    );
 }
 
 #[test]

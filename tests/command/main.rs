@@ -7,6 +7,8 @@ mod launchers;
 mod no_harm;
 mod packaging;
 mod process;
+mod settings;
+mod shells;
 #[path = "../support/mod.rs"]
 mod support;
 mod unpack;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use crate::launchers::on_two_nodes;
 use crate::support::{Fixture, Job, Mpi, Outcome, each};
-use crate::{User, XPSHM, assert_carried, xpshm_run};
+use crate::{User, XPSHM, assert_carried, source, xpshm_run};
 
 const OPEN_MPIS: [Mpi; 2] = [Mpi::OpenMpi, Mpi::CondaOpenMpi];
 const RING_BYTES: u64 = 1 << 20;
@@ -34,7 +34,7 @@ fn assert_ran_without_us(outcome: &Outcome, ranks: u64) {
 
 /// The job printed one line of ours, which has `words`.
 #[track_caller]
-pub fn assert_says_once(outcome: &Outcome, words: &str) {
+fn assert_says_once(outcome: &Outcome, words: &str) {
     let ours = |line: &&str| line.starts_with("xpshm:");
     let lines: Vec<&str> = outcome.stderr.lines().filter(ours).collect();
     assert!(lines.len() == 1 && lines[0].contains(words), "{outcome}");
@@ -103,7 +103,7 @@ fn a_ucx_that_we_do_not_support() {
     let job = mpi.launch(3).args([XPSHM, "run", "sh", "-c", script]);
     let outcome = job.arg(later).arg(program(mpi)).run();
     assert_ran_without_us(&outcome, 3);
-    assert!(outcome.stderr.contains("1.99"), "{outcome}");
+    assert_says_once(&outcome, "1.99");
 }
 
 #[test]
@@ -148,8 +148,8 @@ fn fault_tolerance_holds() {
     let mpi = Mpi::CondaOpenMpi;
     // With Debian's mpirun on PATH, we lift its site's choice, which would also beat ULFM's.
     let job = in_script(mpi).args(["--with-ft", "ulfm"]);
-    let outcome = job.arg(program(mpi)).arg("survive").run();
-    assert_ran_without_us(&outcome, 1);
+    let outcome = job.arg(program(mpi)).arg("revoke").run();
+    assert_ran_without_us(&outcome, 2);
     assert_says_once(&outcome, "fault tolerance");
 }
 
@@ -164,6 +164,45 @@ fn a_choice_of_interface_holds_between_nodes() {
 
     let on_one = before(mpi).env("OMPI_MCA_btl_tcp_if_include", "lo");
     assert_carried(&on_one.arg(program(mpi)).run(), 2);
+}
+
+#[test]
+fn what_a_job_script_does_holds_on_every_node() {
+    let mpi = Mpi::OpenMpi;
+    let rows = [
+        ("UCX_XPSHM_ENABLE=n mpirun.openmpi", "ENABLE"),
+        ("UCX_TLS=xpshm,self mpirun.openmpi", "no way to other nodes"),
+        ("mpirun.openmpi --mca mca_base_env_list HOME", "own list"),
+    ];
+    each(rows, |(launch, cause)| {
+        let script = format!(r#"{launch} -host node-a,node-b "$0""#);
+        let job = mpi.permit(Job::new(source("tests/cluster/two-nodes")));
+        let job = job.args([XPSHM, "run", "sh", "-c", &script]);
+        let outcome = job.arg(program(mpi)).run();
+        assert_ran_without_us(&outcome, 2);
+        assert_says_once(&outcome, cause);
+        assert_eq!(outcome.stderr.lines().count(), 1, "{outcome}");
+    });
+}
+
+#[test]
+fn says_once_when_the_mpi_or_its_options_leave_us_out() {
+    let (open_mpi, mpich) = (before(Mpi::OpenMpi), before(Mpi::CondaMpich));
+    let rows = [
+        (open_mpi.clone().args(["--mca", "pml", "ob1"]), "pml = ob1"),
+        (open_mpi.clone().args(["-x", "UCX_TLS=sm"]), "UCX_TLS=sm"),
+        (open_mpi.args(["-x", "LD_PRELOAD="]), "LD_PRELOAD"),
+        (mpich.clone(), "MPIR_CVAR_NOLOCAL=1"),
+        (Mpi::CondaMpich.launch(2).args([XPSHM, "run"]), "NOLOCAL"),
+    ];
+    each(rows, |(job, cause)| {
+        assert_says_once(&job.clone().arg("true").run(), cause);
+    });
+    let quiet = Job::new(XPSHM).args(["run", "--quiet"]);
+    let quiet = quiet.arg(Mpi::CondaMpich.mpirun());
+    for job in [quiet, mpich.args(["-genv", "MPIR_CVAR_NOLOCAL", "1"])] {
+        assert_eq!(job.arg("true").run().stderr, "");
+    }
 }
 
 #[test]

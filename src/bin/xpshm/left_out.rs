@@ -17,7 +17,8 @@ pub fn by_mpi(mpi: &Mpi, job: &Job, plan: &Plan) -> Option<LeftOut> {
     (mpi.left_out(job)).or(left_alone.filter(|_| mpi.name == OPEN_MPI))
 }
 
-fn by_options(job: &Job) -> Option<LeftOut> {
+/// As [`why`], for what lies with the launcher's options.
+pub fn by_options(job: &Job) -> Option<LeftOut> {
     let replaced =
         (job.overridden("LD_PRELOAD")).is_some_and(|it| !launch::has_plugin(it.as_ref()));
     (replaced || !job.options(&["genvnone", "envnone"]).is_empty()).then(|| {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod environment;
 mod exec;
 mod install;
 mod left_out;
@@ -36,6 +37,10 @@ enum Command {
     /// Set UCX_XPSHM_REPORT to a folder to learn which path carried the bytes. `xpshm run --
     /// ucx_info -cf` describes every UCX_XPSHM_ setting.
     Run(run::Args),
+    /// Print what `xpshm run` would set, as commands for a shell
+    ///
+    /// After `eval "$(xpshm env)"`, a plain mpirun is carried.
+    Env(environment::Args),
     /// Say what works on this node, and how to mend what does not
     Doctor(doctor::Args),
     /// Install the command, the plugin and their companion files under a prefix
@@ -49,14 +54,15 @@ enum Command {
     Rank(ranks::Args),
     /// One of doctor's trials
     #[command(hide = true)]
-    Probe(doctor::probe::Args),
+    Probe(doctor::trial::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Env(args) => environment::main(args),
         Command::Doctor(args) => doctor::main(args),
-        Command::Probe(args) => doctor::probe::main(args),
+        Command::Probe(args) => doctor::trial::main(args),
         Command::Install(args) => install::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Memprobe(args) => memprobe::main(args),

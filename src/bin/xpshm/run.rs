@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use uct_xpshm::rank;
 
-use crate::launch::{self, Job, Plan, QUIET, Variables, forward};
+use crate::launch::{self, Job, Plan, QUIET, Variables};
 use crate::{exec, left_out, plugin};
 
 #[derive(clap::Args)]
@@ -28,15 +28,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     if args.quiet {
         variables.insert(QUIET.into(), "1".into());
     }
-    let quiet = args.quiet || env::var_os(QUIET).is_some_and(|value| !value.is_empty());
-    if rank::speaks_for_job() && !job.is_wrapped_again() {
-        for mistake in Plan::new(&job).mistakes {
-            eprintln!("xpshm: {mistake}");
-        }
-        if !quiet && let Some(why) = left_out::why(&job) {
-            eprintln!("xpshm: this job will not be carried, because {why}");
-        }
-    }
+    warn(&job, args.quiet);
 
     let error = exec::replace_process(Command::new(program).args(arguments).envs(variables));
     eprintln!("xpshm: cannot run {}: {error}", program.display());
@@ -51,26 +43,23 @@ pub fn main(args: Args) -> Result<ExitCode> {
 pub fn prepare(command: &[OsString]) -> Result<(Job, Variables)> {
     let plugin = plugin::locate()?;
     let mut job = Job::of(command);
-    let has_own_list = has_own_export_list(&job);
-    if has_own_list {
-        job.confine("Open MPI 4 exports only your own list of variables");
-    } else if job.is_before_launcher() && plugin::is_node_local(&plugin) {
+    if rank::number().is_none() && plugin::is_node_local(&plugin) {
         job.confine("the plugin could only be unpacked to a temporary folder");
     }
-    let mut variables = launch::variables(&job, &plugin);
-    if has_own_list {
-        variables.remove(forward::OPEN_MPI_4_LIST);
-    }
+    let variables = launch::variables(&job, &plugin);
     Ok((job, variables))
 }
 
-/// Open MPI 4 refuses a job that has two lists, or drops the user's.
-fn has_own_export_list(job: &Job) -> bool {
-    job.is_before_launcher()
-        && job.is_under_open_mpi_4()
-        && (job
-            .variable("OMPI_MCA_mca_base_envar_file_prefix")
-            .is_some()
-            || job.overridden("OMPI_MCA_mca_base_env_list").is_some()
-            || !job.options(&["tune"]).is_empty())
+/// Says, once for the job, which settings are mistaken, and why the job will not be carried.
+pub fn warn(job: &Job, quiet: bool) {
+    if !rank::speaks_for_job() || job.is_wrapped_again() {
+        return;
+    }
+    for mistake in Plan::new(job).mistakes {
+        eprintln!("xpshm: {mistake}");
+    }
+    let quiet = quiet || env::var_os(QUIET).is_some_and(|value| !value.is_empty());
+    if !quiet && let Some(why) = left_out::why(job) {
+        eprintln!("xpshm: this job will not be carried, because {why}");
+    }
 }

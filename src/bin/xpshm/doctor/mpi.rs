@@ -17,6 +17,16 @@ pub struct Mpi {
 }
 
 impl Mpi {
+    /// For a program that uses UCX directly.
+    pub fn not_needed() -> Self {
+        Self {
+            name: None,
+            version: None,
+            launcher: None,
+            verdict: Verdict::yes(),
+        }
+    }
+
     pub fn judge(found: Option<mpi::Mpi>, job: &Job) -> Self {
         let Some(found) = found else {
             let launcher = programs::mpirun().map(|path| path.display().to_string());

@@ -1,38 +1,13 @@
 //! The doctor's trials, each in a process of its own: a crash is then one more finding.
 
 use std::io::{BufRead, BufReader, Write, stdin};
-use std::path::PathBuf;
-use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::paths::{self, Isolation};
-use super::ucx;
 use crate::ranks;
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    trial: Trial,
-}
-
-#[derive(clap::Subcommand)]
-enum Trial {
-    /// Load a libucp, and then start it
-    Ucx { library: PathBuf },
-    /// Offer memory, and try the paths to another's
-    Peer { isolation: Isolation },
-}
-
-pub fn main(args: Args) -> Result<ExitCode> {
-    match args.trial {
-        Trial::Ucx { library } => ucx::try_library(&library),
-        Trial::Peer { isolation } => paths::be_peer(isolation),
-    }?;
-    Ok(ExitCode::SUCCESS)
-}
 
 /// In a trial: answers the doctor.
 pub(super) fn say(answer: &impl Serialize) -> Result<()> {

@@ -1,7 +1,8 @@
 //! The findings, for a person.
 
+use super::findings::Findings;
 use super::paths::{Container, Isolation};
-use super::{Findings, Verdict};
+use super::verdict::Verdict;
 
 #[derive(Default)]
 struct Page(String);
@@ -52,6 +53,13 @@ pub fn render(findings: &Findings) -> String {
     for each in &findings.containers {
         container(&mut page, each, findings);
     }
+
+    page.0.push('\n');
+    let subject = match findings.carried.usable {
+        true => "would be carried under `xpshm run`",
+        false => "would not be carried",
+    };
+    page.finding("A job", subject, &findings.carried);
     page.0
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use uct_xpshm::diagnose::loaded_ucx_release;
 
 use super::probe::{Probe, say};
+use super::program;
 use super::verdict::Verdict;
 use crate::launch::{self, Job, ucx::Config};
 use crate::ranks::ucp;
@@ -31,7 +32,7 @@ pub struct Plugin {
     pub verdict: Verdict,
 }
 
-pub fn examine(config: &Config, mpirun: Option<&Path>) -> (Ucx, Plugin) {
+pub fn examine(config: &Config, library: Result<PathBuf>) -> (Ucx, Plugin) {
     let settings = &config.settings;
     let plugin = plugin::locate();
     let mut started = Ok(());
@@ -42,7 +43,7 @@ pub fn examine(config: &Config, mpirun: Option<&Path>) -> (Ucx, Plugin) {
                 .flat_map(|plugin| launch::variables(&Job::default(), plugin)),
         );
         command.env("UCX_TLS", &settings.name);
-        let mut probe = Probe::start(command.arg("ucx").arg(library_at_hand(mpirun)?))?;
+        let mut probe = Probe::start(command.arg("ucx").arg(library?))?;
         let ucx = probe.answer()?;
         started = probe.answer();
         Ok(ucx)
@@ -72,7 +73,7 @@ pub fn examine(config: &Config, mpirun: Option<&Path>) -> (Ucx, Plugin) {
 }
 
 /// One that came with the MPI, or that the loader is pointed to, or whose tools are on `PATH`.
-fn library_at_hand(mpirun: Option<&Path>) -> Result<PathBuf> {
+pub fn library_at_hand(mpirun: Option<&Path>) -> Result<PathBuf> {
     let by_loader = ucp::library(None)?;
     let beside = |program: &Path| ucp::library_in(programs::prefix_of(program)?);
     let on_library_path = || {
@@ -92,10 +93,9 @@ pub fn try_library(library: &Path) -> Result<()> {
     // SAFETY: this process is there to run UCX's constructors, and never unloads it.
     std::mem::forget(unsafe { libloading::Library::new(library) }?);
     let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let mapped = maps.lines().find(|line| line.contains("/libucp.so"));
     let release = loaded_ucx_release().unwrap_or(Err("a UCX without libuct".into()));
     say(&Ucx {
-        library: mapped.and_then(|line| Some(line[line.find('/')?..].into())),
+        library: program::find(&maps, &["libucp"]).map(|path| path.display().to_string()),
         version: release.clone().ok(),
         verdict: match release {
             Ok(_) => Verdict::yes(),
