@@ -29,6 +29,8 @@ pub struct Job {
     arguments: Option<Vec<String>>,
     /// What the command line puts in the ranks' environment.
     overrides: BTreeMap<String, String>,
+    /// Whether there is a command, and no launcher in it.
+    wraps_program: bool,
     confined: Option<String>,
 }
 
@@ -42,6 +44,7 @@ impl Job {
                     .as_ref()
                     .and_then(|it| it.join("exe").read_link().ok()),
                 daemon,
+                wraps_program: !command.is_empty(),
                 ..Self::default()
             };
         };
@@ -56,12 +59,10 @@ impl Job {
 
     /// The job of which this process is a rank or the launcher, with its environment as it stands.
     pub(super) fn in_progress() -> Option<Self> {
-        let mut job = match rank::number() {
-            Some(_) => Self::of(&[]),
-            None => {
-                let command: Vec<OsString> = env::args_os().collect();
-                is_launcher(command.first()?).then(|| Self::of(&command))?
-            }
+        let command: Vec<OsString> = env::args_os().collect();
+        let mut job = match is_launcher(command.first()?) {
+            true => Self::of(&command),
+            false => rank::number().map(|_| Self::of(&[]))?,
         };
         if let Some(list) = text_of("UCX_TLS") {
             job.overrides.entry("UCX_TLS".into()).or_insert(list);
@@ -175,6 +176,14 @@ impl Job {
             && text_of("OMPI_NUM_APP_CTX").is_some_and(|programs| programs != "1")
             && text_of(STEERED).is_none()
             && !self.daemons_arguments().is_some_and(all_wrapped)
+    }
+
+    /// Whether `xpshm run` wraps a job's only rank. That gains nothing, and what it spawns, as a pool
+    /// of workers, runs without us.
+    pub(super) fn is_lone_wrapped_rank(&self) -> bool {
+        self.wraps_program
+            && text_of("OMPI_COMM_WORLD_SIZE").is_some_and(|ranks| ranks == "1")
+            && text_of(STEERED).is_none()
     }
 
     fn is_rank_on_one_node(&self) -> bool {

@@ -23,6 +23,7 @@ const NETWORK_CHOICES: [&str; 6] = [
     "btl_openib_if_include",
     "btl_openib_if_exclude",
 ];
+const GO_FIRST: &str = "Put `xpshm run --` before mpirun.";
 const INSIST: &str = "Set OMPI_MCA_pml=ucx to use UCX all the same.";
 
 /// What makes Open MPI prefer UCX if the plugin is there.
@@ -89,7 +90,11 @@ fn needs_own_layer(job: &Job, parameters: &Parameters, ucx: &Config) -> Option<L
     }
     if job.may_have_plain_ranks() {
         let cause = "the job has several programs, which must all make one choice";
-        return Some(LeftOut::new(cause, "Put `xpshm run --` before mpirun."));
+        return Some(LeftOut::new(cause, GO_FIRST));
+    }
+    if job.is_lone_wrapped_rank() {
+        let cause = "it has one rank, and processes that it spawns would lack the plugin";
+        return Some(LeftOut::new(cause, GO_FIRST));
     }
     if node::has_gpu() {
         let cause = "this node has a GPU, which Open MPI's choice of layer may be for";

@@ -221,6 +221,18 @@ fn several_programs_agree() {
 }
 
 #[test]
+fn a_rank_and_what_it_spawns_agree() {
+    let mpi = Mpi::OpenMpi;
+    // Without a network, Open MPI cannot spawn.
+    let run = |words: &[&str]| {
+        let job = mpi.permit(Job::new(source("tests/cluster/two-nodes")));
+        job.args(words).arg(program(mpi)).arg("spawn").run()
+    };
+    assert_carried(&run(&[XPSHM, "run", "mpirun.openmpi", "-n", "1"]), 2);
+    assert_ran_without_us(&run(&["mpirun.openmpi", "-n", "1", XPSHM, "run"]), 2);
+}
+
+#[test]
 fn ranks_that_cannot_agree_name_the_cause() {
     let mpi = Mpi::OpenMpi;
     let script = r#"[ "$OMPI_COMM_WORLD_RANK" != 0 ] || export UCX_XPSHM_ENABLE=n; exec "$0""#;

@@ -77,6 +77,15 @@ fn a_bad_setting_or_a_closed_path_is_named() {
 }
 
 #[test]
+fn ucx_conf_holds_without_ucx() {
+    let site = tempfile::tempdir().unwrap();
+    std::fs::write(site.path().join("ucx.conf"), "UCX_XPSHM_CMA=n\n").unwrap();
+    let job = Route::Cma.force(c_case("overlaps")).unset("UCX_XPSHM_CMA");
+    let outcome = job.env("UCX_CONFIG_DIR", site.path()).try_run();
+    assert!(outcome.output().contains("cannot be reached"), "{outcome}");
+}
+
+#[test]
 fn the_c_example_runs() {
     let program = linked("example", &[&format!("{ROOT}/examples/c/slices.c")]);
     let outcome = Job::new(program).run();

@@ -43,7 +43,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
 pub fn prepare(command: &[OsString]) -> Result<(Job, Variables)> {
     let plugin = plugin::locate()?;
     let mut job = Job::of(command);
-    if rank::number().is_none() && plugin::is_node_local(&plugin) {
+    let may_launch = job.is_before_launcher() || rank::number().is_none();
+    if may_launch && plugin::is_node_local(&plugin) {
         job.confine("the plugin could only be unpacked to a temporary folder");
     }
     let variables = launch::variables(&job, &plugin);
