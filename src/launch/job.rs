@@ -223,7 +223,7 @@ fn text(word: &OsStr) -> String {
 }
 
 /// The folder in `/proc` of the daemon that started this rank, perhaps through a few scripts.
-fn daemon() -> Option<PathBuf> {
+pub fn daemon() -> Option<PathBuf> {
     let parent = |process: &PathBuf| {
         let status = fs::read_to_string(process.join("status")).ok()?;
         let pid = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;

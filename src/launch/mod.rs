@@ -13,7 +13,7 @@ mod plan;
 pub mod ucx;
 
 pub use in_process::configure;
-pub use job::{Job, real_program};
+pub use job::{Job, daemon, real_program};
 pub use left_out::LeftOut;
 pub use plan::{Plan, QUIET, Variables};
 
@@ -23,9 +23,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// What to add to this process's environment, so that a job loads `plugin` and uses it on every
-/// node.
-pub fn variables(job: &Job, plugin: &Path) -> Variables {
+/// node, with further `settings`.
+pub fn variables(job: &Job, plugin: &Path, settings: Variables) -> Variables {
     let mut variables = Plan::new(job).variables;
+    variables.extend(settings);
     let preload = env::var_os("LD_PRELOAD").unwrap_or_default();
     variables.insert("LD_PRELOAD".into(), with_plugin(preload, plugin));
     let options = env::var_os("ASAN_OPTIONS").unwrap_or_default();

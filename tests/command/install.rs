@@ -50,8 +50,8 @@ fn the_modulefile_man_page_and_completions_work() {
         pkg-config --modversion xpshm
         man -w xpshm xpshm-run
         . "$XPSHM_ROOT/share/bash-completion/completions/xpshm"
-        COMP_WORDS=(xpshm r) COMP_CWORD=1
-        _xpshm xpshm r xpshm
+        COMP_WORDS=(xpshm ru) COMP_CWORD=1
+        _xpshm xpshm ru xpshm
         echo "${COMPREPLY[@]}""#;
     let printed = stdout(user.command("bash").args(["-ec", script]).arg(&prefix));
     let (prefix, version) = (prefix.display(), env!("CARGO_PKG_VERSION"));
@@ -60,6 +60,82 @@ fn the_modulefile_man_page_and_completions_work() {
         printed,
         format!("{prefix}/bin/xpshm\n{version}\n{pages}\nrun\n")
     );
+}
+
+#[test]
+fn the_modulefile_hides_no_man_page() {
+    let user = User::new();
+    let ours = moved_prefix(&user);
+    let lmod = prefix("lmod").join("lmod/lmod/libexec/lmod");
+    let script = r#"
+        export MODULEPATH=$0/share/modulefiles
+        eval "$("$1" bash load xpshm)"
+        man -w xpshm
+        manpath -q | grep -qE '(^|:)/usr/share/man(:|$)'
+        eval "$("$1" bash unload xpshm)"
+        echo "${MANPATH-unset}""#;
+    each([Path::new("modulecmd"), &lmod], |modules| {
+        for manpath in [None, Some("/usr/share/man")] {
+            let mut shell = user.command("bash");
+            shell.envs(manpath.map(|value| ("MANPATH", value)));
+            let printed = stdout(shell.args(["-ec", script]).arg(&ours).arg(modules));
+            let (ours, after) = (ours.display(), manpath.unwrap_or("unset"));
+            assert_eq!(printed, format!("{ours}/share/man/man1/xpshm.1\n{after}\n"));
+        }
+    });
+}
+
+#[test]
+fn a_staged_install_is_readable_by_all_under_any_umask() {
+    let user = User::new();
+    let script =
+        r#"umask 077; "$0" install --destdir staged-here --prefix /opt/xpshm --with-libxpmem"#;
+    stdout(user.command("sh").args(["-c", script, XPSHM]));
+    let find = "find staged-here ! -type l ! -perm 644 ! -perm 755; ! grep -rl staged-here .";
+    assert_eq!(stdout(user.command("sh").args(["-c", find])), "");
+    let xpshm = user.path("staged-here/opt/xpshm/bin/xpshm");
+    stdout(user.command(xpshm).arg("--version"));
+}
+
+#[test]
+fn uninstall_removes_only_what_was_installed() {
+    let user = User::new();
+    user.write("first/bin/other", "");
+    fs::create_dir(user.path("first/include")).unwrap();
+    user.install("first", &["--with-libxpmem"]);
+    let prefix = moved_prefix(&user);
+    user.write("moved/lib/pkgconfig/cray-xpmem.pc", "the site's own");
+    fs::remove_file(prefix.join("lib/libxpmem.so")).unwrap();
+
+    let job = Job::new(prefix.join("bin/xpshm")).args(["uninstall", "--prefix"]);
+    let outcome = job.arg(&prefix).run();
+    assert!(outcome.stderr.contains("cray-xpmem.pc"), "{outcome}");
+    let left = stdout(user.command("sh").args(["-c", "cd moved; find * | sort"]));
+    let others = "bin bin/other include lib lib/pkgconfig lib/pkgconfig/cray-xpmem.pc";
+    assert_eq!(left.lines().collect::<Vec<_>>().join(" "), others);
+
+    let whole = user.install("whole", &[]);
+    stdout(user.command(XPSHM).args(["uninstall", "--prefix", "whole"]));
+    assert!(!whole.exists());
+}
+
+#[test]
+fn uninstall_needs_a_manifest_that_stays_in_the_prefix() {
+    let user = User::new();
+    let files = [user.write("notes", ""), user.write("prefix/bin/xpshm", "")];
+    let refusal = || {
+        let job = Job::new(XPSHM).args(["uninstall", "--prefix"]);
+        let outcome = job.arg(user.path("prefix")).try_run();
+        assert!(
+            outcome.code == 1 && files.iter().all(|it| it.exists()),
+            "{outcome}"
+        );
+        outcome.stderr
+    };
+    assert!(refusal().contains("manifest.json does not exist"));
+    let manifest = r#"{"files": {"../notes": 0}, "folders": []}"#;
+    user.write("prefix/share/xpshm/manifest.json", manifest);
+    assert!(refusal().contains("../notes is not under the prefix"));
 }
 
 #[test]

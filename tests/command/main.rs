@@ -1,5 +1,6 @@
 //! The `xpshm` command, as users run it.
 
+mod compare;
 mod doctor;
 mod environment;
 mod install;
@@ -7,8 +8,10 @@ mod launchers;
 mod no_harm;
 mod packaging;
 mod process;
+mod report;
 mod settings;
 mod shells;
+mod summary;
 #[path = "../support/mod.rs"]
 mod support;
 mod unpack;

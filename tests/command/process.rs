@@ -59,6 +59,7 @@ fn keeps_ignored_and_blocked_signals() {
             stdout(command.args(["sed", "-En", "/^Sig(Blk|Ign)/p", "/proc/self/status"]))
         };
         assert_eq!(state(&[XPSHM, "run", "--"]), state(&[]));
+        assert_eq!(state(&[XPSHM, "run", "--summary", "--"]), state(&[]));
     });
 }
 

@@ -27,13 +27,15 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 /// Returns only if `command` cannot be started.
 pub fn replace_process(command: &mut Command) -> io::Error {
     let mask = SigSet::thread_get_mask();
-    let restore = move || {
-        if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
-            // SAFETY: no handler is installed.
-            unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) }?;
-        }
-        Ok(mask?.thread_set_mask()?)
-    };
-    // SAFETY: `exec` does not fork, and `restore` makes only async-signal-safe calls.
-    unsafe { command.pre_exec(restore) }.exec()
+    // SAFETY: `exec` does not fork, and `restore_signals` makes only async-signal-safe calls.
+    unsafe { command.pre_exec(move || restore_signals(mask?)) }.exec()
+}
+
+/// Undoes what Rust did to the signals that we inherited. For just before `exec`.
+pub fn restore_signals(mask: SigSet) -> io::Result<()> {
+    if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
+        // SAFETY: no handler is installed.
+        unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) }?;
+    }
+    Ok(mask.thread_set_mask()?)
 }

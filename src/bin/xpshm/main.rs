@@ -1,9 +1,11 @@
 //! The `xpshm` command.
 
 mod bench;
+mod compare;
 mod doctor;
 mod environment;
 mod exec;
+mod folders;
 mod install;
 mod left_out;
 mod memprobe;
@@ -11,11 +13,13 @@ mod mpi;
 mod plugin;
 mod programs;
 mod ranks;
+mod report;
 mod run;
+mod supervise;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use uct_xpshm::launch;
 
 /// Fast transfers between the MPI and UCX processes of one node, over whichever XPMEM it has.
@@ -34,17 +38,22 @@ enum Command {
     /// lets Open MPI choose UCX, and adds xpshm to UCX_TLS and UCX_ALLOC_PRIO. Your own settings are
     /// kept. Arguments, signals and the exit status are the command's own.
     ///
-    /// Set UCX_XPSHM_REPORT to a folder to learn which path carried the bytes. `xpshm run --
-    /// ucx_info -cf` describes every UCX_XPSHM_ setting.
+    /// `xpshm run -- ucx_info -cf` describes every UCX_XPSHM_ setting.
     Run(run::Args),
     /// Print what `xpshm run` would set, as commands for a shell
     ///
     /// After `eval "$(xpshm env)"`, a plain mpirun is carried.
     Env(environment::Args),
+    /// Sum up the reports of a job: what carried its bytes, and what would be faster
+    Report(report::Args),
+    /// Time your own job with the plugin and without it, several times each
+    Compare(compare::Args),
     /// Say what works on this node, and how to mend what does not
     Doctor(doctor::Args),
     /// Install the command, the plugin and their companion files under a prefix
     Install(install::Args),
+    /// Remove from a prefix what `xpshm install` put there, and nothing else
+    Uninstall(install::Place),
     /// Time the plugin beside its rivals, on this node
     Bench(bench::Args),
     /// Report what each process costs in memory, beside stock UCX
@@ -61,9 +70,12 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Env(args) => environment::main(args),
+        Command::Report(args) => report::main(args),
+        Command::Compare(args) => compare::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Probe(args) => doctor::trial::main(args),
-        Command::Install(args) => install::main(args),
+        Command::Install(args) => install::main(args, &Cli::command()),
+        Command::Uninstall(place) => install::uninstall(place),
         Command::Bench(args) => bench::main(args),
         Command::Memprobe(args) => memprobe::main(args),
         Command::Rank(args) => ranks::main(args),

@@ -1,17 +1,17 @@
 //! Finds the plugin that belongs to this command, or unpacks the copy that the command carries.
 
 use std::env;
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
-use nix::unistd::geteuid;
 use tempfile::NamedTempFile;
+
+use crate::folders;
 
 pub const FILE_NAME: &str = "libuct_xpshm.so";
 
@@ -24,7 +24,7 @@ pub fn locate() -> Result<PathBuf> {
         return Ok(plugin);
     }
     let mut failures = String::new();
-    for folder in cache_folder().into_iter().chain(temporary_folders()) {
+    for folder in folders::candidates("plugins") {
         match unpack(&folder) {
             Ok(plugin) => return Ok(plugin),
             Err(error) => failures += &format!("\n  {}: {error:#}", folder.display()),
@@ -34,11 +34,6 @@ pub fn locate() -> Result<PathBuf> {
         "cannot unpack the plugin; set XDG_CACHE_HOME to a folder of yours, \
          or use `xpshm install`{failures}"
     )
-}
-
-/// Whether `plugin` was unpacked to a folder that other nodes are unlikely to share.
-pub fn is_node_local(plugin: &Path) -> bool {
-    temporary_folders().any(|folder| plugin.starts_with(folder))
 }
 
 fn installed() -> Option<PathBuf> {
@@ -57,25 +52,10 @@ fn can_preload(path: &Path) -> bool {
     path.is_absolute() && !bytes.iter().any(|byte| b" :$".contains(byte))
 }
 
-/// Clusters share home folders between nodes.
-fn cache_folder() -> Option<PathBuf> {
-    let cache = env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .filter(|cache| cache.is_absolute())
-        .or_else(|| Some(env::home_dir()?.join(".cache")))?;
-    Some(cache.join("xpshm/plugins"))
-}
-
-fn temporary_folders() -> impl Iterator<Item = PathBuf> {
-    [env::temp_dir(), "/tmp".into(), "/var/tmp".into()]
-        .into_iter()
-        .map(|parent| parent.join(format!("xpshm-{}", geteuid())))
-}
-
 /// Safe when every rank of a job does it at once.
 fn unpack(folder: &Path) -> Result<PathBuf> {
     ensure!(can_preload(folder), "LD_PRELOAD cannot hold this path");
-    make_private_folder(folder)?;
+    folders::make_private(folder)?;
     let noexec = statvfs(folder)?.flags().contains(FsFlags::ST_NOEXEC);
     ensure!(!noexec, "it is mounted noexec");
 
@@ -88,7 +68,7 @@ fn unpack(folder: &Path) -> Result<PathBuf> {
         return Ok(plugin);
     }
 
-    make_private_folder(&folder)?;
+    folders::make_private(&folder)?;
     let mut draft = NamedTempFile::new_in(&folder)?;
     draft.write_all(IMAGE)?;
     draft.as_file().sync_all()?;
@@ -99,16 +79,4 @@ fn unpack(folder: &Path) -> Result<PathBuf> {
         refused.file.persist(&plugin)?;
     }
     Ok(plugin)
-}
-
-/// Whoever can write to the folder can run code in the user's jobs.
-fn make_private_folder(folder: &Path) -> Result<()> {
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-    made.context("cannot create it")?;
-    let found = fs::symlink_metadata(folder)?;
-    ensure!(
-        found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0,
-        "it is not a folder that only you can write to"
-    );
-    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write, stderr};
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
@@ -10,13 +10,18 @@ use anyhow::Result;
 use uct_xpshm::rank;
 
 use crate::launch::{self, Job, Plan, QUIET, Variables};
-use crate::{exec, left_out, plugin};
+use crate::report::Collector;
+use crate::supervise::{self, Supervisor};
+use crate::{exec, folders, left_out, plugin};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Do not say when the job will not be carried
     #[arg(long, short)]
     quiet: bool,
+    /// When the job ends, say what carried its bytes
+    #[arg(long)]
+    summary: bool,
     /// The program or launcher, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -24,13 +29,28 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     let (program, arguments) = (Path::new(&args.command[0]), &args.command[1..]);
-    let (job, mut variables) = prepare(&args.command)?;
+    let job = Job::of(&args.command);
+    let collector = args.summary.then(|| Collector::new(&job)).transpose()?;
+    let reports = collector.iter().flat_map(Collector::variables).collect();
+    let (job, mut variables) = prepare_with(&args.command, reports)?;
     if args.quiet {
         variables.insert(QUIET.into(), "1".into());
     }
     warn(&job, args.quiet);
 
-    let error = exec::replace_process(Command::new(program).args(arguments).envs(variables));
+    let mut command = Command::new(program);
+    command.args(arguments).envs(variables);
+    let error = match collector.filter(Collector::speaks) {
+        None => exec::replace_process(&mut command),
+        Some(collector) => match Supervisor::new().and_then(|mut it| it.run(&mut command)) {
+            Ok(status) => {
+                // The job's status is kept even if nobody reads this any more.
+                let _ = stderr().write_all(collector.conclude(&job, status.success()).as_bytes());
+                return Ok(supervise::end_like(status));
+            }
+            Err(error) => error,
+        },
+    };
     eprintln!("xpshm: cannot run {}: {error}", program.display());
     // As shells and env(1) report it.
     Ok(ExitCode::from(match error.kind() {
@@ -41,13 +61,18 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 /// The job that `command` starts, and what to add to its environment.
 pub fn prepare(command: &[OsString]) -> Result<(Job, Variables)> {
+    prepare_with(command, Variables::new())
+}
+
+/// As [`prepare`], with further `settings` for every rank.
+pub fn prepare_with(command: &[OsString], settings: Variables) -> Result<(Job, Variables)> {
     let plugin = plugin::locate()?;
     let mut job = Job::of(command);
     let may_launch = job.is_before_launcher() || rank::number().is_none();
-    if may_launch && plugin::is_node_local(&plugin) {
+    if may_launch && folders::is_node_local(&plugin) {
         job.confine("the plugin could only be unpacked to a temporary folder");
     }
-    let variables = launch::variables(&job, &plugin);
+    let variables = launch::variables(&job, &plugin, settings);
     Ok((job, variables))
 }
 

@@ -7,7 +7,7 @@ mod measure;
 mod noise;
 mod plot;
 mod results;
-mod stats;
+pub mod stats;
 mod table;
 mod tools;
 

@@ -40,7 +40,7 @@ pub fn examine(config: &Config, library: Result<PathBuf>) -> (Ucx, Plugin) {
         command.envs(
             plugin
                 .iter()
-                .flat_map(|plugin| launch::variables(&Job::default(), plugin)),
+                .flat_map(|plugin| launch::variables(&Job::default(), plugin, Default::default())),
         );
         command.env("UCX_TLS", &settings.name);
         let mut probe = Probe::start(command.arg("ucx").arg(library?))?;
