@@ -1,0 +1,3 @@
+repo:
+  namespace: xpshm
+  api: v2.0
