@@ -1,13 +1,13 @@
 //! What `xpshm doctor` asks of the plugin.
 
-use crate::os::span::Span;
+use crate::peer::directory::SharedBy;
+use crate::peer::wire::{Key, Record, rights};
+use crate::rma::access::{Access, Direction, Path, Transfer};
+use crate::rma::key::{ErrorMode, Mappable, RemoteKey};
+use crate::rma::registry::Registration;
+use crate::runtime::Process;
 use crate::settings::Settings;
-use crate::transport::access::{Access, Direction, Path, Transfer};
-use crate::transport::directory::SharedBy;
-use crate::transport::key::{Caution, Mappable, RemoteKey};
-use crate::transport::process::Process;
-use crate::transport::registry::Registration;
-use crate::transport::wire::{Key, Record, rights};
+use crate::span::Span;
 use crate::ucx::library::Library;
 use crate::{Error, Result};
 
@@ -57,7 +57,7 @@ pub fn reach(settings: &Settings, key: &[u8]) -> Result<Reach> {
     let wire = Key::unpack(key)?;
     let peer = process.directory.find(process, wire.owner)?;
     let through_xpmem = || {
-        let key = RemoteKey::open(process, wire, Caution::None)
+        let key = RemoteKey::open(process, wire, ErrorMode::None)
             .ok()
             .filter(|key| matches!(key.mappable, Mappable::Segment(_)));
         let key = key.ok_or(Error::Unreachable(
@@ -73,7 +73,7 @@ pub fn reach(settings: &Settings, key: &[u8]) -> Result<Reach> {
         access.copy(&key, Path::Mapped, transfer, 0, SIGNAL.len())?;
         let by_xpmem = process
             .ledger
-            .total(crate::transport::counters::Counter::Xpmem)
+            .total(crate::report::counters::Counter::Xpmem)
             > 0;
         if by_xpmem && read == SIGNAL {
             Ok(())

@@ -8,19 +8,19 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::os::copy::copy;
-use crate::os::mapping::Mapping;
-use crate::os::span::Span;
-use crate::os::witness::Witness;
+use crate::am::{Geometry, MAX_MESSAGE, Message, Parts, Receiver, SendParams, Sender};
+use crate::cpu::copy::copy;
+use crate::peer::header::{self, Header};
+use crate::peer::owner::OwnerId;
+use crate::peer::wire::{Address, Key, Record, covers, rights};
+use crate::rma::access::{Access, Direction, Operation, Transfer};
+use crate::rma::cooperate::{Helper, JobTable, fuzzing as job};
+use crate::rma::key::{ErrorMode, RemoteKey};
+use crate::rma::registry::{Registration, describe};
+use crate::runtime::Process;
 use crate::settings::{self, Settings};
-use crate::transport::access::{Access, Direction, Operation, Transfer};
-use crate::transport::cooperate::{Board, Helper, fuzzing as job};
-use crate::transport::header::{self, Header};
-use crate::transport::key::{Caution, RemoteKey};
-use crate::transport::process::Process;
-use crate::transport::queue::{Draft, Geometry, MAX_MESSAGE, Message, Parts, Receiver, Sender};
-use crate::transport::registry::{Registration, describe};
-use crate::transport::wire::{Address, Key, Record, covers, rights};
+use crate::shm::mapping::Mapping;
+use crate::span::Span;
 
 /// What payloads are made of.
 const FILLER: u64 = 0x5555_5555_5555_5555;
@@ -185,8 +185,8 @@ pub fn address(bytes: &[u8]) -> bool {
     if { address.process.token } != { real.process.token } {
         return false;
     }
-    let witness = Witness::by_socket(real.process.token);
-    let _ = view(address).and_then(|mapping| Board::open(mapping.into()));
+    let witness = OwnerId::by_socket(real.process.token);
+    let _ = view(address).and_then(|mapping| JobTable::open(mapping.into()));
     let connected = view(address).and_then(|mapping| Sender::new(mapping.into(), witness, None));
     assert!(connected.is_ok() || address != real);
     assert!(connected.is_err() || address.process == real.process);
@@ -204,7 +204,7 @@ pub fn key(bytes: &[u8]) -> bool {
     if { wire.owner.token } != { real.owner.token } {
         return false;
     }
-    let Ok(key) = RemoteKey::open(process(), wire, Caution::None) else {
+    let Ok(key) = RemoteKey::open(process(), wire, ErrorMode::None) else {
         assert!(wire != real);
         return false;
     };
@@ -276,7 +276,7 @@ pub fn header(bytes: &[u8]) -> bool {
     let Ok(header) = opened else { return false };
     let _ = (header.facts(), header.is_alive());
     assert_eq!(header.generation(slot).load(Relaxed), 0);
-    drop(header.announce_write(slot, peer.our_witness, id.token));
+    drop(header.announce_write(slot, peer.our_owner_id, id.token));
     true
 }
 
@@ -284,8 +284,8 @@ pub fn header(bytes: &[u8]) -> bool {
 /// took up a job.
 pub fn board(bytes: &[u8]) -> bool {
     let mut input = Input(bytes);
-    let (block, mapping) = process().share(Board::BYTES).unwrap();
-    let helper = Helper::new(Board::create(mapping.into()), Caution::None);
+    let (block, mapping) = process().share(JobTable::BYTES).unwrap();
+    let helper = Helper::new(JobTable::create(mapping.into()), ErrorMode::None);
     let (access, words) = (Access::new(process()), view(block.address(0)).unwrap());
     let granted = [rights::ALL, rights::GET][input.below(2)];
     let own = Fenced::new(input.below(2) == 1, granted);
@@ -294,10 +294,10 @@ pub fn board(bytes: &[u8]) -> bool {
     copy(lent, Span::of_mut(&mut vec![1; Fenced::LEN])).unwrap();
     let right = [rights::GET, rights::PUT][input.below(2)];
     let real = describe(process(), lent.address(), lent.len() as u64, right);
-    let board = Board::open(view(block.address(0)).unwrap().into()).unwrap();
+    let board = JobTable::open(view(block.address(0)).unwrap().into()).unwrap();
     job::post(&board, real, own.registration.key(None, false));
     for _ in 0..input.below(6) {
-        let offset = input.place_in(&words, Board::BYTES);
+        let offset = input.place_in(&words, JobTable::BYTES);
         input.damage_word(&words, offset);
     }
     let leads_away =
@@ -334,7 +334,7 @@ pub fn mailbox(bytes: &[u8]) -> bool {
         input.changed(0),
     );
     let words = view(block.address(0)).unwrap();
-    let witness = Witness::by_socket(process().id.token);
+    let witness = OwnerId::by_socket(process().id.token);
     let connect = |distant| {
         Sender::new(
             view(block.address(0)).unwrap().into(),
@@ -370,7 +370,7 @@ pub fn mailbox(bytes: &[u8]) -> bool {
         match choice % 16 {
             0..=4 => {
                 let capacity = input.below(MAX_MESSAGE + 1) >> input.below(12);
-                let draft = Draft {
+                let draft = SendParams {
                     label: choice,
                     capacity,
                     origin: input.take::<u8>().into(),

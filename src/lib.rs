@@ -12,11 +12,19 @@ pub mod slices;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 pub mod fuzzing;
 
+mod am;
+mod cpu;
 mod entry;
 mod error;
+mod hash;
 mod log;
 mod os;
-mod transport;
+mod peer;
+mod report;
+mod rma;
+mod runtime;
+mod shm;
+mod span;
 mod ucx;
 
 pub use entry::register;

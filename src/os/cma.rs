@@ -5,8 +5,8 @@ use libc::iovec;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
-use super::span::Span;
 use crate::error::{Error, Result};
+use crate::span::Span;
 
 /// The most ranges that the kernel takes in one call.
 pub const MAX_RANGES: usize = 1024;

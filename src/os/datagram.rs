@@ -10,8 +10,8 @@ use nix::sys::socket::{
     UnixAddr, UnixCredentials, sockopt,
 };
 
-use super::hooks::StaticSlot;
 use crate::error::{During, Error, Result};
+use crate::os::hooks::StaticSlot;
 
 /// A socket's name: its process's token, and a number within that process.
 #[derive(Clone, Copy, Debug)]

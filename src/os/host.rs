@@ -49,7 +49,7 @@ pub fn proc_view() -> u64 {
 /// A number that two processes share if each can attach the other's System V arena. 0 if this one
 /// has too little address space for that.
 pub fn ipc_view() -> u64 {
-    if limit(Resource::RLIMIT_AS) <= super::arena::SEGMENT_LEN {
+    if limit(Resource::RLIMIT_AS) <= crate::shm::arena::SEGMENT_LEN {
         return 0;
     }
     std::fs::metadata("/proc/self/ns/ipc").map_or(1, |link| link.ino())

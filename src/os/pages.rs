@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use super::host::page_size;
+use crate::os::host::page_size;
 
 const PRESENT: u64 = 1 << 63;
 const FILE_OR_SHARED: u64 = 1 << 61;
@@ -37,7 +37,7 @@ pub fn has_read_only(start: u64, len: u64) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::os::arena::Arena;
+    use crate::shm::arena::Arena;
 
     #[test]
     fn only_anonymous_pages_are_private() {

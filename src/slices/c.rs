@@ -6,8 +6,8 @@ use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::{Export, KEY_LEN, Remote, Rights};
-use crate::os::span::Span;
-use crate::transport::access::Direction;
+use crate::rma::access::Direction;
+use crate::span::Span;
 use crate::{Error, Result};
 
 const _: () = assert!(KEY_LEN == 88, "XPSHM_KEY_SIZE");

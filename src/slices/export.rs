@@ -4,10 +4,10 @@
 use std::fmt;
 
 use super::KEY_LEN;
-use crate::os::copy::copy;
-use crate::os::span::Span;
-use crate::transport::registry::{NO_SLOT, Registration};
-use crate::transport::wire::{Record, covers, rights};
+use crate::cpu::copy::copy;
+use crate::peer::wire::{Record, covers, rights};
+use crate::rma::registry::{NO_SLOT, Registration};
+use crate::span::Span;
 use crate::{Error, Result};
 
 /// What the holder of a key may do.
@@ -152,7 +152,7 @@ impl Export {
     }
 }
 
-fn ready() -> Result<&'static crate::transport::process::Process> {
+fn ready() -> Result<&'static crate::runtime::Process> {
     let process = super::process()?;
     process.open_for_transfers();
     Ok(process)

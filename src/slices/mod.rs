@@ -27,9 +27,9 @@ use std::sync::LazyLock;
 pub use export::{Export, Rights};
 pub use remote::Remote;
 
+use crate::peer::wire::{Key, Record};
+use crate::runtime::Process;
 use crate::settings::Settings;
-use crate::transport::process::Process;
-use crate::transport::wire::{Key, Record};
 use crate::{Error, Result};
 
 /// The length of a key, in bytes.

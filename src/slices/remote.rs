@@ -5,11 +5,11 @@ use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 
-use crate::os::span::Span;
-use crate::transport::access::{Access, Direction};
-use crate::transport::key::{Caution, RemoteKey};
-use crate::transport::process::Process;
-use crate::transport::wire::{Key, Record};
+use crate::peer::wire::{Key, Record};
+use crate::rma::access::{Access, Direction};
+use crate::rma::key::{ErrorMode, RemoteKey};
+use crate::runtime::Process;
+use crate::span::Span;
 use crate::{Error, Result};
 
 thread_local! {
@@ -33,7 +33,7 @@ impl Remote {
         }
         let process = super::process()?;
         process.directory.forget_dead();
-        let key = RemoteKey::open(process, wire, Caution::None)?;
+        let key = RemoteKey::open(process, wire, ErrorMode::None)?;
         key.is_valid()?;
         Ok(Self { process, key })
     }

@@ -13,7 +13,7 @@ use super::sys::{IsConnectedParams, IsReachableParams, Status};
 use super::wireup::may_connect_later;
 use crate::error::{Error, Result};
 use crate::os::host;
-use crate::transport::wire::{Address, Record, digest};
+use crate::peer::wire::{Address, Record, digest};
 
 pub const DEVICE_LEN: usize = 8;
 pub const IFACE_LEN: usize = Address::PACKED_LEN;

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::sys::{Completion, Function, Status};
 use crate::error::Error;
-use crate::transport::wire::Record;
+use crate::peer::wire::Record;
 
 /// Runs the body of an entry point. A panic becomes `on_panic`, and never unwinds into C.
 #[inline(always)]

@@ -14,10 +14,10 @@ use super::sys::flags::{
 use super::sys::{ConfigEntry, Function, IFACE_CONFIG_SIZE, ListLink, Status};
 use super::{config, iface, md, trace};
 use crate::error::Error;
+use crate::peer::wire::Key;
+use crate::rma::key::RemoteKey;
+use crate::runtime::Process;
 use crate::settings;
-use crate::transport::key::RemoteKey;
-use crate::transport::process::Process;
-use crate::transport::wire::Key;
 
 /// Where a component keeps its plugin: after the longest `uct_component_t`.
 const PLUGIN: usize = 256;

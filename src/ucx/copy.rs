@@ -1,6 +1,6 @@
 //! The `xpshm_copy` domain: zero-copy put and get on any host memory, shared with the peer.
 //!
-//! With XPMEM, `process_vm_*` cannot promise to outlive a peer: see [`Caution`]. A transport is not
+//! With XPMEM, `process_vm_*` cannot promise to outlive a peer: see [`ErrorMode`]. A transport is not
 //! told whether an endpoint is in UCP's peer-failure mode. So there the domain withdraws that promise,
 //! and a twin, `xpshm_safe`, makes it. UCP takes the twin only where it needs the promise.
 
@@ -20,12 +20,12 @@ use super::sys::{Completion, Function, IfaceAttr, IfaceOps, IfaceParams, Status}
 use super::wireup::may_connect_later;
 use super::zcopy::{self, Notice};
 use crate::error::{Error, Result};
-use crate::transport::access::Access;
-use crate::transport::cooperate::{Board, Helper, Initiator, Outstanding};
-use crate::transport::key::{Caution, RemoteKey};
-use crate::transport::peer::Peer;
-use crate::transport::process::{Block, Process};
-use crate::transport::wire::Address;
+use crate::peer::remote::Peer;
+use crate::peer::wire::Address;
+use crate::rma::access::Access;
+use crate::rma::cooperate::{Helper, Initiator, JobTable, Outstanding};
+use crate::rma::key::{ErrorMode, RemoteKey};
+use crate::runtime::{Block, Process};
 
 pub struct CopyDomain<const TWIN: bool> {
     helper: Helper,
@@ -80,7 +80,7 @@ fn needs_twin(process: &Process) -> bool {
 impl<const TWIN: bool> Drop for CopyDomain<TWIN> {
     fn drop(&mut self) {
         if !self.access.process.is_inherited() && self.helper.close() {
-            self.block.spare(Board::BYTES);
+            self.block.spare(JobTable::BYTES);
         }
     }
 }
@@ -102,11 +102,11 @@ impl<const TWIN: bool> Domain for CopyDomain<TWIN> {
         !TWIN || needs_twin(process)
     }
 
-    fn caution(process: &Process) -> Caution {
+    fn caution(process: &Process) -> ErrorMode {
         if !TWIN && needs_twin(process) {
-            Caution::None
+            ErrorMode::None
         } else {
-            Caution::OutliveOwner
+            ErrorMode::PeerFailure
         }
     }
 
@@ -139,9 +139,9 @@ impl<const TWIN: bool> Domain for CopyDomain<TWIN> {
     }
 
     fn open(process: &'static Process, _: &IfaceParams) -> Result<Self> {
-        let (block, mapping) = process.share(Board::BYTES)?;
+        let (block, mapping) = process.share(JobTable::BYTES)?;
         Ok(Self {
-            helper: Helper::new(Board::create(mapping.into()), Self::caution(process)),
+            helper: Helper::new(JobTable::create(mapping.into()), Self::caution(process)),
             access: Access::new(process),
             block,
         })

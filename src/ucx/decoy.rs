@@ -16,9 +16,9 @@ use super::neighbours::Neighbours;
 use super::sys::flags::md;
 use super::sys::{IfaceAttr, IfaceOps, IfaceParams};
 use crate::error::Result;
-use crate::transport::key::{Caution, RemoteKey};
-use crate::transport::process::{Block, Process};
-use crate::transport::wire::Address;
+use crate::peer::wire::Address;
+use crate::rma::key::{ErrorMode, RemoteKey};
+use crate::runtime::{Block, Process};
 
 pub struct DecoyDomain {
     /// Never touched. It gives the interface an address.
@@ -41,8 +41,8 @@ impl Domain for DecoyDomain {
     }
 
     /// By default xpmem stays out of peer-failure mode too.
-    fn caution(_: &Process) -> Caution {
-        Caution::None
+    fn caution(_: &Process) -> ErrorMode {
+        ErrorMode::None
     }
 
     fn memory_flags(_: &Process) -> u64 {

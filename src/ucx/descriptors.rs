@@ -13,10 +13,10 @@ use std::rc::Rc;
 use super::boundary::shield;
 use super::sys::flags::{UCT_AM_ID_MAX, UCT_CB_PARAM_FLAG_DESC, iface_param_field as field};
 use super::sys::{AmHandler, IfaceParams, RecvDesc, Status};
+use crate::am::MAX_MESSAGE;
+use crate::cpu::copy::copy;
 use crate::error::{Error, Result};
-use crate::os::copy::copy;
-use crate::os::span::Span;
-use crate::transport::queue::MAX_MESSAGE;
+use crate::span::Span;
 
 const SMALL: usize = 256;
 const MAX_SPARE: usize = 64;

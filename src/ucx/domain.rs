@@ -9,9 +9,9 @@ use super::iface::Iface;
 use super::neighbours::Neighbours;
 use super::sys::{Completion, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
 use crate::error::Result;
-use crate::transport::key::{Caution, RemoteKey};
-use crate::transport::process::{Block, Process};
-use crate::transport::wire::Address;
+use crate::peer::wire::Address;
+use crate::rma::key::{ErrorMode, RemoteKey};
+use crate::runtime::{Block, Process};
 
 /// The type itself is the state of an interface.
 pub trait Domain: Sized + 'static {
@@ -40,8 +40,8 @@ pub trait Domain: Sized + 'static {
         true
     }
     /// Only an interface that outlives its peers is offered to UCP's peer-failure mode.
-    fn caution(_: &Process) -> Caution {
-        Caution::OutliveOwner
+    fn caution(_: &Process) -> ErrorMode {
+        ErrorMode::PeerFailure
     }
     /// `UCT_MD_FLAG_*`.
     fn memory_flags(process: &Process) -> u64;

@@ -15,7 +15,7 @@ use super::pending::{Pending, Request};
 use super::sys::flags::{UCT_FLUSH_FLAG_CANCEL, ep_param_field as field};
 use super::sys::{BaseEp, Completion, EpParams, Function, IfaceOps, PurgeCallback, Status};
 use crate::error::Error;
-use crate::transport::wire::Address;
+use crate::peer::wire::Address;
 
 /// Always in an `Rc`, as a callback may destroy an endpoint that we are in the middle of serving.
 #[repr(C)]

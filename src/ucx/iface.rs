@@ -26,9 +26,9 @@ use super::sys::{
 };
 use super::{address, cost};
 use crate::os::cma::MAX_RANGES;
-use crate::transport::Alarm;
-use crate::transport::key::Caution;
-use crate::transport::process::Process;
+use crate::peer::wakeup::WakeupFd;
+use crate::rma::key::ErrorMode;
+use crate::runtime::Process;
 
 const POLLS_PER_BEAT: u32 = 1024;
 const TICK: Duration = Duration::from_millis(100);
@@ -51,7 +51,7 @@ pub struct Iface<D: Domain> {
     pub plugin: &'static Plugin,
     pub process: &'static Process,
     last_tick: Cell<Instant>,
-    alarm: OnceCell<Alarm>,
+    alarm: OnceCell<WakeupFd>,
     internal_ops: Vec<Function>,
 }
 
@@ -125,11 +125,11 @@ impl<D: Domain> Iface<D> {
     }
 
     /// Made on demand, so that interfaces that never sleep need no descriptor.
-    fn alarm(&self) -> Result<&Alarm, Status> {
+    fn alarm(&self) -> Result<&WakeupFd, Status> {
         if let Some(alarm) = self.alarm.get() {
             return Ok(alarm);
         }
-        let alarm = Alarm::new(self.process, self.state.block().offset)
+        let alarm = WakeupFd::new(self.process, self.state.block().offset)
             .inspect_err(|error| self.plugin.report(error))?;
         Ok(self.alarm.get_or_init(|| alarm))
     }
@@ -264,7 +264,7 @@ unsafe extern "C" fn query<D: Domain>(iface: &Iface<D>, attr: *mut IfaceAttr) ->
             (cost.overhead, [cost.latency, 0.0], [cost.bandwidth, 0.0]);
         (attr.device_addr_len, attr.iface_addr_len) = (address::DEVICE_LEN, address::IFACE_LEN);
         attr.flags = iface::CONNECT_TO_IFACE | iface::PENDING | iface::EP_CHECK;
-        if D::caution(iface.process) == Caution::OutliveOwner {
+        if D::caution(iface.process) == ErrorMode::PeerFailure {
             attr.flags |= iface::ERRHANDLE_PEER_FAILURE;
         }
         attr.event_flags = iface::EVENT_SEND_COMP | iface::EVENT_RECV | iface::EVENT_FD;

@@ -11,10 +11,12 @@ use super::plugin::Plugin;
 use super::release::MdOp;
 use super::sys::flags::{UCS_MEMORY_TYPE_HOST, md, md_mem, mkey_pack};
 use super::sys::{Function, MdBase, MemDeregParams, MemRegParams, MkeyPackParams, Status};
-use crate::os::{pages, span::Span};
-use crate::transport::process::Process;
-use crate::transport::registry::{self, Registration};
-use crate::transport::wire::{Key, Record, rights};
+use crate::os::pages;
+use crate::span::Span;
+
+use crate::peer::wire::{Key, Record, rights};
+use crate::rma::registry::{self, Registration};
+use crate::runtime::Process;
 
 /// Seconds. Registering writes one word of shared memory, and touches no page.
 const REGISTRATION_COST: f64 = 30e-9;

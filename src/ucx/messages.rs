@@ -11,11 +11,9 @@ use super::queue::QueueDomain;
 use super::sys::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
 use super::sys::{AmHandler, Completion, Function, IfaceOps, Iov, PackCallback, Status};
 use super::wireup;
-use crate::os::copy::copy;
-use crate::os::span::Span;
-use crate::transport::queue::{
-    Contents, Draft, MAX_INLINE, MAX_MESSAGE, Message, Parts, SHORTEST_UNCACHED,
-};
+use crate::am::{Contents, MAX_INLINE, MAX_MESSAGE, Message, Parts, SHORTEST_UNCACHED, SendParams};
+use crate::cpu::copy::copy;
+use crate::span::Span;
 
 /// In a label, beside the handler's id: the handler may want to keep the message.
 const BUFFERED: u8 = 1 << 7;
@@ -53,9 +51,9 @@ fn refuse(ep: &Ep<QueueDomain>, id: u8, len: usize) -> Status {
     Status::INVALID_PARAM
 }
 
-/// See [`Sender::send`](crate::transport::queue::Sender::send).
+/// See [`Sender::send`](crate::am::Sender::send).
 #[inline(always)]
-fn send(ep: &Ep<QueueDomain>, draft: Draft, contents: impl Contents) -> Result<usize, Status> {
+fn send(ep: &Ep<QueueDomain>, draft: SendParams, contents: impl Contents) -> Result<usize, Status> {
     if ep.iface().traces() {
         send_traced(ep, draft, contents)
     } else {
@@ -66,7 +64,7 @@ fn send(ep: &Ep<QueueDomain>, draft: Draft, contents: impl Contents) -> Result<u
 #[cold]
 fn send_traced(
     ep: &Ep<QueueDomain>,
-    draft: Draft,
+    draft: SendParams,
     contents: impl Contents,
 ) -> Result<usize, Status> {
     ep.send(draft, |buffer: Span| {
@@ -169,8 +167,8 @@ unsafe fn send_short<const MOST: usize>(
 }
 
 #[inline(always)]
-fn short_draft(id: u8, payload: Span) -> Draft {
-    Draft {
+fn short_draft(id: u8, payload: Span) -> SendParams {
+    SendParams {
         label: id,
         capacity: 8 + payload.len(),
         origin: payload.address().wrapping_sub(8),
@@ -248,7 +246,7 @@ fn send_parts<'a>(
     mark: u8,
     parts: impl Iterator<Item = Span<'a>> + Clone,
 ) -> Result<(), Status> {
-    let mut draft = Draft {
+    let mut draft = SendParams {
         label: id | mark,
         capacity: 0,
         origin: 0,
@@ -303,7 +301,7 @@ unsafe extern "C" fn am_bcopy(
 ) -> isize {
     length(|| {
         check(ep, id, 0)?;
-        let draft = Draft {
+        let draft = SendParams {
             label: id | BUFFERED,
             capacity: MAX_MESSAGE,
             origin: 0,

@@ -9,11 +9,12 @@ use super::ep::Ep;
 use super::queue::QueueDomain;
 use super::sys::flags::atomic_op;
 use super::sys::{Completion, Function, IfaceOps, PackCallback, Status, UnpackCallback};
-use crate::os::guard::VECTOR_MIN;
-use crate::os::{self, span::Span};
-use crate::transport::access::{Direction, Operation, Transfer};
-use crate::transport::counters::Counter;
-use crate::transport::wire::rights;
+use crate::cpu::VECTOR_MIN;
+use crate::span::Span;
+
+use crate::peer::wire::rights;
+use crate::report::counters::Counter;
+use crate::rma::access::{Direction, Operation, Transfer};
 
 pub const MAX_BCOPY: usize = 64 << 10;
 
@@ -66,8 +67,8 @@ fn copy_directly(
 ) -> Result<(), Status> {
     count_direct(ep, local.len());
     Ok(match direction {
-        Direction::Get => os::copy::copy(local, mapped),
-        Direction::Put => os::copy::copy(mapped, local),
+        Direction::Get => crate::cpu::copy::copy(local, mapped),
+        Direction::Put => crate::cpu::copy::copy(mapped, local),
     }?)
 }
 
@@ -221,7 +222,7 @@ fn atomic_directly<W: Word>(
 ) -> Option<W> {
     let word = direct(&rkey, remote, size_of::<W>(), rights::ATOMIC)?;
     // SAFETY: an allocation's mapping cannot fault, and the key lets us write this word.
-    let old = unsafe { os::guard::atomic::apply_unguarded(word, operation, operand.into()) }?;
+    let old = unsafe { crate::cpu::atomic::apply_unguarded(word, operation, operand.into()) }?;
     count_direct(ep, size_of::<W>());
     Some(W::truncated(old))
 }

@@ -14,8 +14,8 @@ use super::release::{RELEASES, Release};
 use super::sys::flags::UCS_LOG_LEVEL_ERROR;
 use super::sys::{IfaceAttr, IfaceOps, IfaceParams, Status};
 use super::{component, config};
+use crate::runtime::Process;
 use crate::settings::Settings;
-use crate::transport::process::Process;
 
 type Pointer = *mut c_void;
 

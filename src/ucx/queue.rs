@@ -14,17 +14,15 @@ use super::sys::flags::{atomic_op, iface, md};
 use super::sys::{AtomicCaps, IfaceAttr, IfaceOps, IfaceParams, Status};
 use super::wireup::may_connect_later;
 use super::{messages, one_sided};
+use crate::am::{Contents, Full, Geometry, MAX_MESSAGE, Preparation, Receiver, SendParams, Sender};
 use crate::error::{Error, Result};
-use crate::os::span::Span;
-use crate::transport::access::Access;
-use crate::transport::counters::Counter;
-use crate::transport::key::{Mappable, RemoteKey};
-use crate::transport::peer::Peer;
-use crate::transport::process::{Block, Process};
-use crate::transport::queue::{
-    Contents, Draft, Full, Geometry, MAX_MESSAGE, Preparation, Receiver, Sender,
-};
-use crate::transport::wire::Address;
+use crate::peer::remote::Peer;
+use crate::peer::wire::Address;
+use crate::report::counters::Counter;
+use crate::rma::access::Access;
+use crate::rma::key::{Mappable, RemoteKey};
+use crate::runtime::{Block, Process};
+use crate::span::Span;
 
 /// Any number works, but UCP puts an array of this length on its stack, and asserts that it is short.
 const MAX_IOV: usize = 16;
@@ -68,7 +66,7 @@ impl Connection {
         let peer = process.directory.find(process, address.process)?;
         let mailbox = peer.map(address.offset, address.len as usize)?;
         Ok(Self {
-            sender: Sender::new(mailbox.into(), peer.our_witness, process.settings.distant)?,
+            sender: Sender::new(mailbox.into(), peer.our_owner_id, process.settings.distant)?,
             peer,
         })
     }
@@ -79,7 +77,7 @@ impl Ep<QueueDomain> {
     #[inline(always)]
     pub fn send(
         &self,
-        draft: Draft,
+        draft: SendParams,
         contents: impl Contents,
     ) -> std::result::Result<usize, Status> {
         self.takes_message()?;
@@ -99,7 +97,7 @@ impl Ep<QueueDomain> {
     pub fn send_over(
         &self,
         connection: &Connection,
-        draft: Draft,
+        draft: SendParams,
         contents: impl Contents,
     ) -> std::result::Result<usize, Status> {
         let state = &self.iface().state;

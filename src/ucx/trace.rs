@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use super::domain::Domain;
 use super::iface::Iface;
 use super::sys::flags::{UCS_LOG_LEVEL_TRACE_DATA, UCT_AM_TRACE_TYPE_RECV, UCT_AM_TRACE_TYPE_SEND};
-use crate::os::span::Span;
+use crate::span::Span;
 
 type Tracer = unsafe extern "C" fn(*mut c_void, c_uint, u8, *const u8, usize, *mut c_char, usize);
 

@@ -11,8 +11,8 @@ use super::domain::Domain;
 use super::ep::Ep;
 use super::messages::spans;
 use super::sys::{Completion, Iov, Status};
-use crate::os::span::Span;
-use crate::transport::access::{Direction, Transfer};
+use crate::rma::access::{Direction, Transfer};
+use crate::span::Span;
 
 pub const MAX_IOV: usize = 16;
 

@@ -1,0 +1,189 @@
+//! Addresses and keys, as they travel between processes.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::error::{Error, Result};
+use crate::hash::mix;
+
+/// Changes with any layout that two processes share. Different versions do not reach each other.
+pub const VERSION: u8 = 3;
+const MAGIC: [u8; 2] = *b"xs";
+
+/// What a peer needs to find a process's arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+pub struct ProcessId {
+    /// Random, and public: it names the process's sockets.
+    pub token: u64,
+    /// Random, and known only from addresses and keys.
+    pub secret: u64,
+    pub pid: i32,
+    /// [`Self::NO_FILE`] if the arena is a segment.
+    pub arena_fd: i32,
+    /// The file's inode, or the segment's id.
+    pub arena_number: u32,
+}
+
+impl ProcessId {
+    pub const NO_FILE: i32 = -1;
+}
+
+/// Where an interface's shared memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+pub struct Address {
+    pub process: ProcessId,
+    pub offset: u64,
+    pub len: u32,
+    /// Which of the plugin's interfaces this is: they share a name, and must not be paired.
+    pub kind: u32,
+}
+
+/// A range of a process's memory, and the ways to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+pub struct Key {
+    pub owner: ProcessId,
+    pub slot: u32,
+    pub generation: u32,
+    /// [`rights`] and the constants of [`Key`].
+    pub flags: u32,
+    pub start: u64,
+    pub len: u64,
+    /// The allocation or XPMEM segment that holds the range.
+    pub backing: Backing,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
+#[repr(C, packed)]
+pub struct Backing {
+    /// An offset in the arena, or a segment's id.
+    pub id: u64,
+    pub start: u64,
+    pub len: u64,
+}
+
+/// What a key lets its holder do.
+pub mod rights {
+    pub const GET: u32 = 1;
+    pub const PUT: u32 = 2;
+    pub const ATOMIC: u32 = 4;
+    pub const ALL: u32 = GET | PUT | ATOMIC;
+}
+
+impl Key {
+    /// The backing is part of the owner's arena.
+    pub const IN_ARENA: u32 = 1 << 8;
+    /// The backing is an XPMEM segment.
+    pub const IN_SEGMENT: u32 = 1 << 9;
+    /// The owner may invalidate the key while it is in use, so writers announce themselves.
+    pub const REVOCABLE: u32 = 1 << 10;
+    /// The owner has found the middle of the range to be in an anonymous page of its own.
+    pub const PRIVATE: u32 = 1 << 11;
+
+    /// Whether the range and its backing make sense together.
+    pub fn is_consistent(&self) -> bool {
+        let Backing { start, len, .. } = self.backing;
+        let backed = self.flags & (Self::IN_ARENA | Self::IN_SEGMENT) != 0;
+        self.start.checked_add(self.len).is_some()
+            && (!backed
+                || start.checked_add(len).is_some() && covers(start, len, self.start, self.len))
+    }
+}
+
+/// Whether the outer range holds the inner one.
+#[inline]
+pub fn covers(outer_start: u64, outer_len: u64, start: u64, len: u64) -> bool {
+    let offset = start.wrapping_sub(outer_start);
+    offset <= outer_len && len <= outer_len - offset
+}
+
+/// A record that travels behind a magic number, a version and a checksum.
+pub trait Record: FromBytes + IntoBytes + Immutable + Sized {
+    const TAG: u8;
+    const NAME: &'static str;
+    const PREFIX: [u8; 4] = [MAGIC[0], MAGIC[1], Self::TAG, VERSION];
+    const PACKED_LEN: usize = 8 + size_of::<Self>();
+
+    /// # Panics
+    /// Unless `out` has [`Self::PACKED_LEN`] bytes.
+    fn pack(&self, out: &mut [u8]) {
+        out[..4].copy_from_slice(&Self::PREFIX);
+        out[4..8].copy_from_slice(&checksum(self.as_bytes()));
+        out[8..].copy_from_slice(self.as_bytes());
+    }
+
+    fn unpack(bytes: &[u8]) -> Result<Self> {
+        let malformed = Error::Malformed(Self::NAME);
+        let bytes = bytes.get(..Self::PACKED_LEN).ok_or(malformed)?;
+        if bytes[..4] != Self::PREFIX || bytes[4..8] != checksum(&bytes[8..]) {
+            return Err(malformed);
+        }
+        Self::read_from_bytes(&bytes[8..]).map_err(|_| malformed)
+    }
+}
+
+impl Record for Address {
+    const TAG: u8 = b'a';
+    const NAME: &'static str = "address";
+}
+
+impl Record for Key {
+    const TAG: u8 = b'k';
+    const NAME: &'static str = "key";
+}
+
+/// Guards against accidents, not against forgery. The words are mixed side by side, as a key is
+/// checked for every large message.
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    let sum = bytes.chunks(8).zip(1..).fold(0u64, |sum, (chunk, place)| {
+        let mut word = [0; 8];
+        word[..chunk.len()].copy_from_slice(chunk);
+        sum.wrapping_add(mix(mix(u64::from_ne_bytes(word) ^ mix(place))))
+    });
+    ((sum ^ sum >> 32) as u32).to_ne_bytes()
+}
+
+/// A short hash of any text.
+pub fn digest(text: &[u8]) -> u64 {
+    text.iter()
+        .fold(1, |hash, &byte| mix(hash ^ u64::from(byte)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refuses_all_damage<R: Record + PartialEq + std::fmt::Debug>() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..20 {
+            let mut packed = vec![0; R::PACKED_LEN];
+            random.fill(&mut packed);
+            let record = R::read_from_bytes(&packed[8..]).unwrap();
+            record.pack(&mut packed);
+            assert_eq!(R::unpack(&packed), Ok(record));
+            for len in 0..packed.len() {
+                assert_eq!(R::unpack(&packed[..len]), Err(Error::Malformed(R::NAME)));
+            }
+            for bit in 0..packed.len() * 8 {
+                let mut damaged = packed.clone();
+                damaged[bit / 8] ^= 1 << (bit % 8);
+                assert!(R::unpack(&damaged).is_err(), "bit {bit}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_cut_or_flipped_record_is_refused() {
+        refuses_all_damage::<Address>();
+        refuses_all_damage::<Key>();
+    }
+
+    #[test]
+    fn ranges_do_not_wrap() {
+        assert!(covers(10, 5, 10, 5) && covers(10, 5, 15, 0));
+        assert!(!covers(10, 5, 9, 1) && !covers(10, 5, 11, 5) && !covers(10, 5, 12, u64::MAX));
+    }
+}

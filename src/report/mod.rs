@@ -1,0 +1,4 @@
+//! What carried the bytes, for `UCX_XPSHM_REPORT`.
+
+pub mod counters;
+pub mod file;
