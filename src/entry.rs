@@ -3,9 +3,10 @@
 
 use std::ffi::{c_char, c_uint, c_void};
 
-use crate::ucx::boundary::shield;
-use crate::ucx::library::{self, Library};
-use crate::ucx::{Status, plugin};
+use crate::boundary::catch;
+use crate::ucx::abi::Status;
+use crate::ucx::abi::library::{self, Library};
+use crate::ucx::register::register as register_in;
 
 type QueryComponents = unsafe extern "C" fn(*mut c_void, *mut c_uint) -> Status;
 
@@ -13,9 +14,10 @@ type QueryComponents = unsafe extern "C" fn(*mut c_void, *mut c_uint) -> Status;
 ///
 /// Call it before `ucp_init` or `MPI_Init`. Calling it again does no harm.
 pub fn register() -> bool {
-    shield(false, || {
-        Library::libuct(std::ptr::null()).is_some_and(plugin::register)
-    })
+    catch(
+        || Library::libuct(std::ptr::null()).is_some_and(register_in),
+        || false,
+    )
 }
 
 /// Preloaded or linked, this takes the place of UCX's own function. By the time it is called libuct
@@ -34,11 +36,14 @@ unsafe extern "C" fn register_and_forward(
     count: *mut c_uint,
     caller: *const c_void,
 ) -> Status {
-    let real = shield(None, || {
-        let libuct = Library::libuct(caller)?;
-        shield(false, || plugin::register(libuct));
-        libuct.symbol(c"uct_query_components")
-    });
+    let real = catch(
+        || {
+            let libuct = Library::libuct(caller)?;
+            catch(|| register_in(libuct), || false);
+            libuct.symbol(c"uct_query_components")
+        },
+        || None,
+    );
     // SAFETY: this is the function that the caller meant, with the caller's arguments.
     real.map_or(Status::NO_DEVICE, |real| unsafe {
         std::mem::transmute::<*mut c_void, QueryComponents>(real)(components, count)
@@ -64,10 +69,13 @@ static CONSTRUCTOR: extern "C" fn() = register_if_passed_over;
 
 /// In a program that was linked with libuct before us, UCX's own function wins.
 extern "C" fn register_if_passed_over() {
-    shield((), || {
-        let first = library::global(c"uct_query_components");
-        if let Some(libuct) = first.and_then(|function| Library::defining(function)) {
-            plugin::register(libuct);
-        }
-    });
+    catch(
+        || {
+            let first = library::global(c"uct_query_components");
+            if let Some(libuct) = first.and_then(|function| Library::defining(function)) {
+                register_in(libuct);
+            }
+        },
+        || (),
+    );
 }

@@ -41,6 +41,28 @@ pub enum Error {
     System(&'static str, Errno),
 }
 
+impl Error {
+    pub(crate) const INHERITED: Self =
+        Self::Invalid("this object belongs to the process that forked this one");
+
+    pub(crate) fn is_want_of_descriptors(self) -> bool {
+        matches!(self, Self::System(_, Errno::EMFILE | Errno::ENFILE))
+    }
+
+    /// Whether the same call may well work a moment later.
+    pub(crate) fn may_pass(self) -> bool {
+        use Errno::{EAGAIN, EINTR, EMFILE, ENFILE, ENOBUFS, ENOLCK, ENOMEM};
+        matches!(
+            self,
+            Self::NoAnswer
+                | Self::System(
+                    _,
+                    EMFILE | ENFILE | ENOMEM | ENOBUFS | ENOLCK | EAGAIN | EINTR
+                )
+        )
+    }
+}
+
 /// The result of a transport operation.
 pub type Result<T> = std::result::Result<T, Error>;
 

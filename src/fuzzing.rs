@@ -5,22 +5,30 @@
 //! short of whatever would look for another process, so this one is all that they touch.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::am::{Geometry, MAX_MESSAGE, Message, Parts, Receiver, SendParams, Sender};
-use crate::cpu::copy::copy;
+use crate::am::{Connect, Geometry, MAX_PAYLOAD, Message, Parts, Receiver, SendParams, Sender};
+use crate::cpu::atomic::Operation;
+use crate::cpu::copy::{copy, try_transfer};
 use crate::peer::header::{self, Header};
 use crate::peer::owner::OwnerId;
-use crate::peer::wire::{Address, Key, Record, covers, rights};
-use crate::rma::access::{Access, Direction, Operation, Transfer};
+use crate::peer::wire::{Address, Record};
+use crate::rma::access::Access;
+use crate::rma::context::Context;
 use crate::rma::cooperate::{Helper, JobTable, fuzzing as job};
-use crate::rma::key::{ErrorMode, RemoteKey};
-use crate::rma::registry::{Registration, describe};
-use crate::runtime::Process;
+use crate::rma::key::{Key, rights};
+use crate::rma::many;
+use crate::rma::registry::{Allocation, Registration};
+use crate::rma::remote_key::{ErrorMode, RemoteKey};
+use crate::runtime::Runtime;
 use crate::settings::{self, Settings};
+use crate::shm::arena::Block;
+use crate::shm::layout::Shared;
 use crate::shm::mapping::Mapping;
-use crate::span::Span;
+use crate::span::{Buffer, Direction, Span, SpanMut, Transfer, covers};
+use crate::sync::Word;
 
 /// What payloads are made of.
 const FILLER: u64 = 0x5555_5555_5555_5555;
@@ -56,7 +64,7 @@ impl Input<'_> {
 
     /// The offset of one of the first `len` bytes' words: any, or more often one that is in use.
     fn place_in(&mut self, memory: &Mapping, len: usize) -> usize {
-        let is_used = |&at: &usize| ![0, FILLER].contains(&memory.word(at).load(Relaxed));
+        let is_used = |&at: &usize| ![0, FILLER].contains(&word(memory, at).load(Relaxed));
         let used: Vec<_> = (0..len.min(NEAR)).step_by(8).filter(is_used).collect();
         let anywhere = 8 * self.below(len / 8);
         match self.below(4) {
@@ -70,7 +78,7 @@ impl Input<'_> {
     }
 
     fn damage_word(&mut self, memory: &Mapping, offset: usize) {
-        let word = memory.word(offset);
+        let word = word(memory, offset);
         word.store(self.changed(word.load(Relaxed)), Relaxed);
     }
 
@@ -88,29 +96,57 @@ impl Input<'_> {
     }
 }
 
-fn process() -> &'static Process {
-    let settings = Settings {
-        ptracer: false,
-        ..Settings::default()
-    };
-    let process = Process::start(&settings).unwrap();
-    // From now on, a damaged id with our token is refused without a search.
-    process.directory.find(process, process.id).unwrap();
-    process
+fn context() -> &'static Arc<Context> {
+    static RUNTIME: LazyLock<Arc<Runtime>> = LazyLock::new(|| {
+        let settings = Settings {
+            ptracer: false,
+            ..Settings::default()
+        };
+        let runtime = Runtime::start(&settings).unwrap();
+        // From now on, a damaged id with our token is refused without a search.
+        runtime.context.directory.find(runtime.local().id).unwrap();
+        runtime
+    });
+    &RUNTIME.context
+}
+
+fn share(len: usize) -> (Block, Address) {
+    let block = context().local.arena.allocate(len).unwrap();
+    let address = context().local.address_of(&block, 0);
+    (block, address)
 }
 
 /// A second view of a block of this process's arena, as a peer has it.
 fn view(address: Address) -> crate::Result<Mapping> {
-    let peer = process().directory.find(process(), address.process)?;
+    let peer = context().directory.find(address.process)?;
     peer.map(address.offset, address.len as usize)
+}
+
+fn word(memory: &Mapping, offset: usize) -> Shared<Word> {
+    Shared::at(memory, offset & !7).unwrap()
+}
+
+fn receiver((block, address): &(Block, Address), geometry: Geometry, start: u64) -> Receiver {
+    let names = (address.process.token, address.serial);
+    Receiver::new(block.mapping(), geometry, names, usize::MAX, start)
+}
+
+fn connect(address: Address, distant: bool) -> crate::Result<Sender> {
+    let connect = Connect {
+        serial: address.serial,
+        us: OwnerId(address.process.token),
+        own_token: address.process.token,
+        distant: Some(distant),
+    };
+    Sender::new(&view(address)?, connect)
 }
 
 /// Memory of which only the middle may change.
 struct Fenced {
     registration: Registration,
     /// The arena's, if it is there. Otherwise the heap's.
-    _allocation: Option<Registration>,
-    whole: Span<'static>,
+    _allocation: Option<Allocation>,
+    whole: SpanMut<'static>,
     _heap: Vec<u8>,
 }
 
@@ -122,22 +158,26 @@ impl Fenced {
     #[allow(unsafe_code)]
     fn new(in_arena: bool, rights: u32) -> Self {
         let mut heap = vec![0; Self::WHOLE];
-        let allocate = || Registration::allocate(process(), Self::WHOLE, 0).unwrap();
-        let allocation = in_arena.then(allocate);
-        let start = (allocation.as_ref().and_then(Registration::allocated))
-            .map_or(heap.as_mut_ptr(), Span::as_ptr);
+        let registry = &context().registry;
+        let allocation = in_arena.then(|| registry.allocate(Self::WHOLE).unwrap());
+        let start = (allocation.as_ref()).map_or(heap.as_mut_ptr(), |it| it.span().as_ptr());
         // SAFETY: both outlast the registration, and are reached through this span alone.
-        let whole = unsafe { Span::new(start, Self::WHOLE) };
-        let middle = whole.part(Self::FENCE, Self::LEN);
+        let (whole, registration) = unsafe {
+            let middle = (start.add(Self::FENCE), Self::LEN);
+            (
+                SpanMut::new(start, Self::WHOLE),
+                registry.register(middle, rights).unwrap(),
+            )
+        };
         Self {
-            registration: Registration::new(process(), middle, rights).unwrap(),
+            registration,
             _allocation: allocation,
             whole,
             _heap: heap,
         }
     }
 
-    fn middle(&self) -> Span<'static> {
+    fn middle(&self) -> SpanMut<'static> {
         self.whole.part(Self::FENCE, Self::LEN)
     }
 
@@ -145,7 +185,7 @@ impl Fenced {
     fn assert_untouched_beside(&self, address: u64, len: u64) {
         static ZEROS: [u8; Fenced::WHOLE] = [0; Fenced::WHOLE];
         let mut bytes = vec![0; Self::WHOLE];
-        copy(Span::of_mut(&mut bytes), self.whole).unwrap();
+        copy(SpanMut::of(&mut bytes), *self.whole);
         if len > 0 {
             bytes[(address - self.whole.address()) as usize..][..len as usize].fill(0);
         }
@@ -174,20 +214,18 @@ fn parse<R: Record>(bytes: &[u8]) {
 pub fn address(bytes: &[u8]) -> bool {
     parse::<Address>(bytes);
     let geometry = Geometry {
-        lanes: 1,
+        fastboxes: 1,
         slots: 2,
         large_cells: 1,
     };
-    let (block, mapping) = process().share(geometry.bytes()).unwrap();
-    let _receiver = Receiver::new(mapping.into(), geometry, process().id.token, 0);
-    let real = block.address(0);
+    let shared @ (_, real) = &share(geometry.bytes());
+    let (_receiver, real) = (receiver(shared, geometry, 0), *real);
     let address = Input(bytes).damaged(real);
     if { address.process.token } != { real.process.token } {
         return false;
     }
-    let witness = OwnerId::by_socket(real.process.token);
-    let _ = view(address).and_then(|mapping| JobTable::open(mapping.into()));
-    let connected = view(address).and_then(|mapping| Sender::new(mapping.into(), witness, None));
+    let _ = view(address).and_then(|mapping| JobTable::open(&mapping, address.serial));
+    let connected = connect(address, false);
     assert!(connected.is_ok() || address != real);
     assert!(connected.is_err() || address.process == real.process);
     connected.is_ok()
@@ -204,7 +242,7 @@ pub fn key(bytes: &[u8]) -> bool {
     if { wire.owner.token } != { real.owner.token } {
         return false;
     }
-    let Ok(key) = RemoteKey::open(process(), wire, ErrorMode::None) else {
+    let Ok(mut key) = RemoteKey::open(context(), wire, ErrorMode::None) else {
         assert!(wire != real);
         return false;
     };
@@ -213,31 +251,32 @@ pub fn key(bytes: &[u8]) -> bool {
     }
     let edge = real.start + input.below(2) as u64 * real.len;
     let (remote, mut local) = (input.changed(edge), vec![1; input.below(9000)]);
-    let (access, mut local) = (Access::new(process()), Span::of_mut(&mut local));
     let direction = [Direction::Get, Direction::Put][input.below(2)];
-    let mut right = direction.right();
+    let (access, mut local) = (
+        Access::new(context()),
+        Buffer::new(direction, SpanMut::of(&mut local)),
+    );
+    let (transfer, mut right) = (Transfer { local, remote }, direction.right());
+    key.allow_direct();
     let outcome = match input.below(5) {
-        0 => {
-            let transfer = Transfer {
-                direction,
-                local,
-                remote,
-            };
-            access.copy_alone(&key, transfer)
-        }
-        1 => access.copy_many(&key, direction, [(local, remote)]),
+        0 => access.copy_alone(&key, transfer),
+        1 => many::copy(&access, &key, std::iter::once(transfer)),
         2 => {
-            let byte = |at| (local.part(at, 1), remote.wrapping_add(at as u64));
-            access.copy_many(&key, direction, (0..local.len()).rev().map(byte))
+            let byte = |at| Transfer {
+                local: local.part(at, 1),
+                remote: remote.wrapping_add(at as u64),
+            };
+            many::copy(&access, &key, (0..local.len()).rev().map(byte))
         }
-        3 => match (key.direct(remote, local.len(), right), direction) {
-            (Some(mapped), Direction::Get) => copy(local, mapped),
-            (Some(mapped), Direction::Put) => copy(mapped, local),
-            (None, _) => return false,
+        3 => match key.direct(remote, local.len(), right) {
+            Some(mapped) => try_transfer(local, mapped, local.len()),
+            None => return false,
         },
         _ if local.len() >= 8 => {
             (local, right) = (local.part(0, 8), rights::ATOMIC);
-            access.atomic(&key, remote, 8, Operation::Add, 1).map(drop)
+            access
+                .atomic(&key, (remote, 8), Operation::Add, 1)
+                .map(drop)
         }
         _ => return false,
     };
@@ -259,53 +298,55 @@ pub fn key(bytes: &[u8]) -> bool {
 /// Returns whether it was accepted.
 pub fn header(bytes: &[u8]) -> bool {
     const DAMAGED: usize = 16 << 10;
-    let (mut input, id) = (Input(bytes), process().id);
-    let (block, copied) = process().share(header::LEN).unwrap();
-    let peer = process().directory.find(process(), id).unwrap();
-    let real = peer.map(0, header::LEN).unwrap();
-    copy(copied.span().part(0, 128), real.span().part(0, 128)).unwrap();
+    let (mut input, id) = (Input(bytes), context().local.id);
+    let (block, address) = share(Header::BYTES);
+    let (copied, peer) = (block.mapping(), context().directory.find(id).unwrap());
+    let real = peer.header.mapping();
+    copy(copied.span().part(0, 128), *real.span().part(0, 128));
     let slot = input.take::<u32>() % header::SLOTS;
     for _ in 0..input.below(64) {
         let reach = [128, DAMAGED][input.below(2)];
         let offset = input.below(reach);
-        input.damage_word(&copied, offset);
+        input.damage_word(copied, offset);
     }
-    let same = |offset| copied.word(offset).load(Relaxed) == real.word(offset).load(Relaxed);
-    let opened = Header::open(view(block.address(0)).unwrap(), id.token);
+    let same = |offset| word(copied, offset).load(Relaxed) == word(real, offset).load(Relaxed);
+    let opened = Header::open(&view(address).unwrap(), id.token);
     assert_eq!(opened.is_ok(), same(0) && same(8));
     let Ok(header) = opened else { return false };
     let _ = (header.facts(), header.is_alive());
-    assert_eq!(header.generation(slot).load(Relaxed), 0);
-    drop(header.announce_write(slot, peer.our_owner_id, id.token));
+    assert_eq!(header.generations[slot as usize].load(Relaxed), 0);
+    drop(header.writers.announce(slot, peer.us, id.token));
     true
 }
 
-/// A helper polls a board on which a real job was posted and then damaged. Returns whether it
+/// A helper polls a job table in which a real job was posted and then damaged. Returns whether it
 /// took up a job.
-pub fn board(bytes: &[u8]) -> bool {
+pub fn job_table(bytes: &[u8]) -> bool {
     let mut input = Input(bytes);
-    let (block, mapping) = process().share(JobTable::BYTES).unwrap();
-    let helper = Helper::new(JobTable::create(mapping.into()), ErrorMode::None);
-    let (access, words) = (Access::new(process()), view(block.address(0)).unwrap());
+    let (block, address) = share(JobTable::BYTES);
+    let table = JobTable::create(block.mapping(), address.serial);
+    let helper = Helper::new(table.clone(), ErrorMode::None, Access::new(context()));
+    let words = view(address).unwrap();
     let granted = [rights::ALL, rights::GET][input.below(2)];
     let own = Fenced::new(input.below(2) == 1, granted);
     let lender = Fenced::new(input.below(2) == 1, 0);
     let lent = lender.middle();
-    copy(lent, Span::of_mut(&mut vec![1; Fenced::LEN])).unwrap();
+    copy(lent, Span::of(&vec![1; Fenced::LEN]));
     let right = [rights::GET, rights::PUT][input.below(2)];
-    let real = describe(process(), lent.address(), lent.len() as u64, right);
-    let board = JobTable::open(view(block.address(0)).unwrap().into()).unwrap();
-    job::post(&board, real, own.registration.key(None, false));
+    let real = context()
+        .registry
+        .describe(lent.address(), lent.len() as u64, right);
+    job::post(&table, real, own.registration.key(None, false));
     for _ in 0..input.below(6) {
         let offset = input.place_in(&words, JobTable::BYTES);
         input.damage_word(&words, offset);
     }
     let leads_away =
         |key: Key| ({ key.owner.token }) != { real.owner.token } || is_forged(key, real);
-    if job::offers(&board).any(leads_away) {
+    if job::offers(&table).any(leads_away) {
         return false;
     }
-    let helped = helper.poll(&access) > 0;
+    let helped = helper.poll() > 0;
     let writable = if granted == rights::ALL {
         Fenced::LEN
     } else {
@@ -321,47 +362,41 @@ pub fn board(bytes: &[u8]) -> bool {
 pub fn mailbox(bytes: &[u8]) -> bool {
     let mut input = Input(bytes);
     let geometry = Geometry {
-        lanes: input.below(6),
+        fastboxes: input.below(6),
         slots: 2 << input.below(3),
         large_cells: 1 + input.below(2),
     };
-    let (block, mapping) = process().share(geometry.bytes()).unwrap();
-    let (start, len) = (mapping.span().address(), geometry.bytes());
-    let receiver = Receiver::new(
-        mapping.into(),
-        geometry,
-        process().id.token,
-        input.changed(0),
+    let shared @ (block, address) = &share(geometry.bytes());
+    let (start, len) = (block.mapping().span().address(), geometry.bytes());
+    let (receiver, words) = (
+        receiver(shared, geometry, input.changed(0)),
+        view(*address).unwrap(),
     );
-    let words = view(block.address(0)).unwrap();
-    let witness = OwnerId::by_socket(process().id.token);
-    let connect = |distant| {
-        Sender::new(
-            view(block.address(0)).unwrap().into(),
-            witness,
-            Some(distant),
+    let connect = |distant| connect(*address, distant);
+    let mut senders = [connect(false), connect(true)].map(Result::unwrap);
+
+    // A receiver that is told of starvation looks for the processes that the claims name.
+    let snapshot = || {
+        Vec::from_iter(
+            (0..NEAR)
+                .step_by(8)
+                .map(|at| word(&words, at).load(Relaxed)),
         )
     };
-    let mut senders = [connect(false), connect(true)].map(Result::unwrap);
-    // A receiver that is told of starvation looks for the processes that the claims name.
-    let snapshot = || Vec::from_iter((0..NEAR).step_by(8).map(|at| words.word(at).load(Relaxed)));
     let before = snapshot();
     senders[0].report_starvation();
     let changes = snapshot().into_iter().zip(before).map(|(a, b)| a ^ b);
     let (index, starved) = changes.enumerate().find(|(_, bits)| *bits != 0).unwrap();
-    let mut scratch = [FILLER as u8; MAX_MESSAGE];
-    let (scratch, mut delivered) = (Span::of_mut(&mut scratch), 0);
-    let handle = |Message { payload, .. }: Message| {
-        assert!(covers(
-            start,
-            len as u64,
-            payload.address(),
-            payload.len() as u64
-        ));
-        copy(scratch.part(0, payload.len()), payload).unwrap();
+    let mut scratch = [FILLER as u8; MAX_PAYLOAD];
+    let (scratch, mut delivered) = (SpanMut::of(&mut scratch), 0);
+    let handle = |Message { am_id, payload }: Message| {
+        let is_within = covers(start, len as u64, payload.address(), payload.len() as u64);
+        assert!(is_within || am_id == Message::CORRUPT);
+        let len = payload.len().min(scratch.len());
+        copy(scratch.part(0, len), payload.part(0, len));
     };
     let poll = || {
-        words.word(8 * index).fetch_and(!starved, Relaxed);
+        word(&words, 8 * index).fetch_and(!starved, Relaxed);
         receiver.poll(&handle)
     };
     while !input.0.is_empty() {
@@ -369,16 +404,16 @@ pub fn mailbox(bytes: &[u8]) -> bool {
         let sender = &mut senders[usize::from(choice >> 7)];
         match choice % 16 {
             0..=4 => {
-                let capacity = input.below(MAX_MESSAGE + 1) >> input.below(12);
-                let draft = SendParams {
-                    label: choice,
+                let capacity = input.below(MAX_PAYLOAD + 1) >> input.below(12);
+                let params = SendParams {
+                    am_id: choice,
                     capacity,
                     origin: input.take::<u8>().into(),
                 };
-                // Enough to earn a lane.
+                // Enough to earn a fastbox.
                 for _ in 0..=input.below(24) {
-                    let parts = Parts(std::iter::once(scratch.part(0, capacity)));
-                    let _ = sender.send(&receiver.pace, draft, parts);
+                    let parts = Parts(std::iter::once(*scratch.part(0, capacity)));
+                    let _ = sender.send(&receiver.traffic, params, parts);
                     if choice & 64 != 0 {
                         delivered += poll();
                     }
@@ -391,14 +426,15 @@ pub fn mailbox(bytes: &[u8]) -> bool {
             }
             12 => {
                 let _ = (receiver.arm(), receiver.focus(), receiver.looks_idle());
-                delivered += receiver.poll_watched(handle).unwrap_or(0);
+                delivered += receiver.poll_watched(handle);
             }
             13 => {
-                receiver.cool();
+                receiver.beat();
                 sender.prepare();
-                let _ = (sender.has_room(), sender.review());
+                sender.has_room();
+                sender.review();
             }
-            14 => sender.return_lane(),
+            14 => sender.give_back_fastbox(),
             _ => {
                 if let Ok(another) = connect(choice & 64 != 0) {
                     *sender = another;
@@ -460,8 +496,8 @@ mod tests {
     }
 
     #[test]
-    fn boards() {
-        run(super::board, 80, any);
+    fn job_tables() {
+        run(super::job_table, 80, any);
     }
 
     #[test]

@@ -13,6 +13,7 @@ pub mod slices;
 pub mod fuzzing;
 
 mod am;
+mod boundary;
 mod cpu;
 mod entry;
 mod error;
@@ -25,6 +26,7 @@ mod rma;
 mod runtime;
 mod shm;
 mod span;
+mod sync;
 mod ucx;
 
 pub use entry::register;

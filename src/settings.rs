@@ -46,6 +46,8 @@ pub struct Settings {
     pub slots: usize,
     /// How many full-size buffers the senders without a ring share.
     pub cells: usize,
+    /// The most bytes of long messages that a worker keeps before it holds their senders back.
+    pub max_unexpected: usize,
     /// Whether peers are taken to be on another core complex. `None` measures it.
     pub distant: Option<bool>,
     /// Whether large blocks of `malloc` come from memory that peers can map.
@@ -137,6 +139,9 @@ settings! {
         "How many messages a lane holds.";
     "CELLS" = "32", cells from |text| count(text, 1, 1024), "a number from 1 to 1024",
         "How many full-size buffers the senders without a ring share.";
+    "MAX_UNEXPECTED" = "16m", max_unexpected from |text| size(text).filter(|&n| n >= 1 << 20),
+        "a size of at least 1m, such as 64m or 1g, or inf",
+        "The most bytes of long messages that wait for their receives before senders are held back.";
     "DISTANT" = "auto", distant from flag_or_auto, YES_NO_OR_AUTO,
         "Treat peers as on another core complex, and write long messages past the caches.";
     "HEAP" = "n", heap from flag, YES_OR_NO,
@@ -230,6 +235,7 @@ impl Default for Settings {
             lanes: 0,
             slots: 0,
             cells: 0,
+            max_unexpected: 0,
             distant: None,
             heap: false,
             heap_max: 0,

@@ -91,6 +91,19 @@ fn a_read_only_target_is_never_written() {
     });
 }
 
+/// With `process_vm_*` to fall back on, and without.
+fn what_the_owner_changes_later_is_respected() {
+    each(["protected_later", "file_mapped_later"], |case| {
+        each(
+            ["UCX_XPSHM_CMA=y", "UCX_XPSHM_CMA=n", "copy=xpshm_safe"],
+            |option| {
+                let outcome = Library::Open.offer(uct(case).arg(option)).run();
+                assert!(outcome.bytes().xpmem >= MIB, "{outcome}");
+            },
+        );
+    });
+}
+
 fn pinning_is_bounded(library: Library) {
     let route = Route::Xpmem(library);
     let case =
@@ -155,7 +168,7 @@ fn vm_xpmem_windows_and_neighbours() {
     cases::build();
     Library::build_all();
     vm::run(|| {
-        let checks: [&dyn Fn(); 10] = [
+        let checks: [&dyn Fn(); 11] = [
             &only_reused_pages_get_a_window,
             &|| {
                 // One for each way in which UCP ranks transports or packs keys.
@@ -171,6 +184,7 @@ fn vm_xpmem_windows_and_neighbours() {
             &|| mappings_are_bounded(Library::Open),
             &a_mapped_file_is_read_afresh_and_never_written,
             &a_read_only_target_is_never_written,
+            &what_the_owner_changes_later_is_respected,
             &ranks_that_differ_agree_in_peer_failure_mode,
             &a_neighbour_is_not_disturbed,
             &a_peer_without_xpmem_is_served,

@@ -1,28 +1,28 @@
 //! What a message is made from.
 
 use crate::cpu::copy;
-use crate::error::Result;
-use crate::span::Span;
+use crate::span::{Span, SpanMut};
 
-/// Stores to memory must be waited for, so nothing shorter is written past the caches.
-pub const SHORTEST_UNCACHED: usize = 1500;
-
-/// Each method returns the length that it wrote.
+/// The methods that write return the length that they wrote.
 pub trait Contents: Sized {
-    /// Whether [`Self::stream`] goes past the caches.
-    const CAN_STREAM: bool = false;
+    /// Called once there is room for the longest that they can be. Contents that can tell their true
+    /// length by now return it. With `must`, they have to.
+    #[inline(always)]
+    fn settle(&mut self, _must: bool) -> Option<usize> {
+        None
+    }
 
-    fn write(self, buffer: Span) -> Result<usize>;
+    fn write(self, buffer: SpanMut) -> usize;
 
-    /// As [`copy::stream`], unless they turn out to be below [`SHORTEST_UNCACHED`].
-    fn stream(self, lines: Span, skew: usize) -> Result<usize> {
+    /// As [`copy::join_non_temporal`], after [`Self::settle`] with `must`.
+    fn write_non_temporal(self, lines: SpanMut, skew: usize) -> usize {
         self.write(lines.part(skew, lines.len() - skew))
     }
 }
 
-impl<F: FnOnce(Span) -> Result<usize>> Contents for F {
+impl<F: FnOnce(SpanMut) -> usize> Contents for F {
     #[inline(always)]
-    fn write(self, buffer: Span) -> Result<usize> {
+    fn write(self, buffer: SpanMut) -> usize {
         self(buffer)
     }
 }
@@ -30,18 +30,14 @@ impl<F: FnOnce(Span) -> Result<usize>> Contents for F {
 /// Buffers, one after the other.
 pub struct Parts<I>(pub I);
 
-impl<'a, I: Iterator<Item = Span<'a>>> Contents for Parts<I> {
-    const CAN_STREAM: bool = true;
-
+impl<'a, I: Iterator<Item = Span<'a>> + Clone> Contents for Parts<I> {
     #[inline(always)]
-    fn write(mut self, buffer: Span) -> Result<usize> {
-        self.0.try_fold(0, |at, part| {
-            copy::copy(buffer.part(at, part.len()), part).map(|()| at + part.len())
-        })
+    fn write(self, buffer: SpanMut) -> usize {
+        copy::join(buffer, self.0)
     }
 
     #[inline(never)]
-    fn stream(self, lines: Span, skew: usize) -> Result<usize> {
-        copy::stream(lines, skew, self.0)
+    fn write_non_temporal(self, lines: SpanMut, skew: usize) -> usize {
+        copy::join_non_temporal(lines, skew, self.0)
     }
 }

@@ -1,27 +1,32 @@
-//! A worker's mailbox: ordered messages from any number of senders.
+//! Active messages: a worker's mailbox takes them, in order, from any number of senders.
 //!
-//! A sender starts with *cells*. It claims a free one, fills it, and pushes it on a stack that the
-//! receiver takes whole. A sender that keeps talking leases a *lane*: a ring of its own, where a
-//! small message is one cache line, written with no atomic read-modify-write.
+//! | Way in | For | Atomic operations |
+//! |---|---|---|
+//! | [`fifo`] | Any sender | One |
+//! | [`fastbox`] | Up to 32 senders that keep talking | None |
 //!
-//! Nothing half-written is ever in anybody else's way, and each claim holds its owner's witness, so
-//! what a dead sender held can be taken back.
+//! A payload that outgrows its slot lies in a [`cell`](cells), or in a fastbox's own [`ring`]. Nothing
+//! half-written is ever in anybody else's way, and each claim names its owner, so what a dead sender
+//! held can be taken back. All that is done only for speed is in [`policy`].
 
+pub mod backlog;
+mod cells;
 mod contents;
-mod distance;
-mod forecast;
-mod hush;
-mod layout;
+mod fastbox;
+mod fifo;
+mod format;
 #[cfg(all(test, loom))]
 mod models;
-mod pace;
+mod policy;
 mod receiver;
 mod ring;
 mod sender;
+mod sleep;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub use contents::{Contents, Parts, SHORTEST_UNCACHED};
-pub use layout::{Geometry, MAX_INLINE, MAX_MESSAGE};
+pub use contents::{Contents, Parts};
+pub use format::{Geometry, MAX_INLINE, MAX_PAYLOAD};
+pub use policy::prewrite::Preparation;
 pub use receiver::{Message, Receiver};
-pub use sender::{Full, Preparation, SendParams, Sender};
+pub use sender::{Connect, Full, SendParams, Sender};

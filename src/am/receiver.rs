@@ -1,432 +1,445 @@
 //! The owner's side of a mailbox.
 
-mod cells;
-mod early;
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
 
-use std::cell::{Cell, RefCell};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::time::{Duration, Instant};
-
-use super::layout::{
-    Geometry, Header, MAX_MESSAGE, Mailbox, Place, SHORTEST_HINTED, STACK_TOP, WIDE_LANES, Watch,
-};
-use super::pace::{Lines, TrafficPattern};
-use super::ring;
-use crate::shm::area::{Area, AtomicU64, fence};
-use crate::span::Span;
-
-/// The most messages taken from one lane in one poll.
-const BATCH: u64 = 64;
-const GLANCES_BESIDE_COLD_LANES: u32 = 3;
-/// Coolings without a nap, after which senders need no longer fence.
-const WAKEFUL_COOLINGS: u8 = 16;
-/// Far longer than a store can take to leave its CPU.
-const STORES_SETTLE: Duration = Duration::from_micros(100);
+use super::backlog::Backlog;
+use super::fifo::Consumer;
+use super::format::{Envelope, FifoSlot, Geometry, MAX_FASTBOXES, MAX_MESSAGE, Mailbox, Place};
+use super::format::{RETURNED, RINGS, STARVED, arrived};
+use super::policy::polling::{Polling, Source, members};
+use super::policy::prefetch::{self, Prefetcher};
+use super::policy::traffic::TrafficPattern;
+use super::sleep::Sleeper;
+use super::{cells, ring};
+use crate::cpu::tuning::{BATCH_MESSAGES, DEAD_SEARCH_INTERVAL};
+use crate::peer::owner::OwnerId;
+use crate::shm::mapping::Mapping;
+use crate::span::{Span, SpanMut};
 
 /// A message, in place. Its memory is reused once the handler returns.
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
-    pub label: u8,
+    pub am_id: u8,
     pub payload: Span<'a>,
 }
 
+impl Message<'_> {
+    /// The id of an empty message that stands for one whose envelope makes no sense.
+    pub const CORRUPT: u8 = u8::MAX;
+}
+
 pub struct Receiver {
-    pub pace: TrafficPattern,
+    /// Shared with the worker's senders.
+    pub traffic: TrafficPattern,
+    polling: Polling,
+    prefetcher: Prefetcher,
     mailbox: Mailbox,
-    /// Where the next payload is expected. It is polled along with the slot, so both come at once.
-    expected: Cell<Lines>,
-    /// The lane that a glance looks at, and its next message.
-    watched_lane: Cell<u8>,
-    watched: Cell<Watch>,
-    own_token: u64,
-    /// Sets of lanes: those in use, those polled every time, and those heard from lately.
+    fifo: Consumer,
+    /// The set of fastboxes whose first message through the FIFO has been read.
     open: Cell<u32>,
-    hot: Cell<u32>,
-    heard: Cell<u32>,
-    /// The open lanes whose turn in this round is still to come.
-    round: Cell<u32>,
-    /// Where a poll starts: after the lane at which the last one was cut short.
-    first_lane: Cell<u8>,
-    polling: Cell<bool>,
-    /// For each lane: its last payload was as long as any can be, so the message probably goes on.
-    in_fragments: [Cell<bool>; 32],
-    /// The last value given to the mailbox's sleep word, other than 0.
-    nap: Cell<u64>,
-    heard_in_nap: Cell<bool>,
-    coolings_awake: Cell<u8>,
-    tails: [Cell<u64>; 32],
-    batch: RefCell<Vec<u16>>,
+    /// The number of each one's next message.
+    tails: [Cell<u64>; MAX_FASTBOXES],
+    is_delivering: Cell<bool>,
+    sleeper: Sleeper,
+    pub backlog: Rc<Backlog>,
+    own_token: u64,
     last_search: Cell<Option<Instant>>,
 }
 
 impl Receiver {
-    /// `area` is zeroed, and has [`Geometry::bytes`]. Lanes count their messages from `start`.
-    pub fn new(area: Area, geometry: Geometry, own_token: u64, start: u64) -> Self {
-        let mailbox = Mailbox::create(area, geometry, start);
-        Self {
-            batch: RefCell::new(Vec::with_capacity(mailbox.cells())),
-            mailbox,
-            pace: TrafficPattern::default(),
-            expected: Cell::default(),
-            watched_lane: Cell::new(0),
-            watched: Cell::new(Watch::NOTHING),
-            own_token,
-            open: Cell::new(0),
-            hot: Cell::new(0),
-            heard: Cell::new(0),
-            round: Cell::new(0),
-            first_lane: Cell::new(0),
-            polling: Cell::new(false),
-            in_fragments: Default::default(),
-            nap: Cell::new(0),
-            heard_in_nap: Cell::new(false),
-            coolings_awake: Cell::new(0),
-            tails: std::array::from_fn(|_| Cell::new(start)),
-            last_search: Cell::new(None),
+    /// The mapping is zeroed, and has [`Geometry::bytes`]. Messages are counted from `start`.
+    pub fn new(
+        mapping: &Mapping,
+        geometry: Geometry,
+        (own_token, serial): (u64, u64),
+        budget: usize,
+        start: u64,
+    ) -> Self {
+        let mailbox = Mailbox::over(mapping, geometry);
+        for tails in mailbox.tails.iter().filter(|_| start != 0) {
+            tails.messages.store(start, Relaxed);
         }
+        let receiver = Self {
+            traffic: TrafficPattern::default(),
+            polling: Polling::default(),
+            prefetcher: Prefetcher::default(),
+            fifo: Consumer::new(&mailbox, start),
+            open: Cell::new(0),
+            tails: std::array::from_fn(|_| Cell::new(start)),
+            is_delivering: Cell::new(false),
+            sleeper: Sleeper::new(&mailbox.control.sleep),
+            backlog: Rc::new(Backlog::new(&mailbox, budget)),
+            own_token,
+            last_search: Cell::new(None),
+            mailbox,
+        };
+        receiver.mailbox.publish(serial);
+        receiver.focus();
+        receiver
     }
 
-    /// Hands waiting messages to `handle`, and counts them. Idle peers add nothing to its cost: it
-    /// looks at the stack, at the lanes heard from lately, and at one other lane.
+    /// Hands waiting messages to `handle`, and counts them. Idle peers add nothing to its cost.
     #[inline(always)]
     pub fn poll(&self, handle: &impl Fn(Message)) -> usize {
         let mut count = 0;
-        self.pace.hush.cancel();
+        self.traffic.delay.cancel();
         if self.open.get() != 0 {
-            self.look_at_one_cold_lane();
-            self.expected.get().read();
-            let first = u32::from(self.first_lane.get());
-            let hot = (self.hot.get() & self.open.get()).rotate_right(first);
-            for lane in members(hot).map(|lane| (lane + first as usize) % self.tails.len()) {
-                let Some(header) = self.next_in_lane(lane) else {
+            self.prefetcher.while_polling();
+            for index in self
+                .polling
+                .due(self.open.get(), |index| self.next_in(index).is_some())
+            {
+                let Some(first) = self.next_in(index) else {
                     continue;
                 };
-                let taken = self.exclusively(|| self.poll_lane(lane, header, handle));
+                let taken = self.exclusively(|| self.poll_fastbox(index, first, handle));
                 count += taken;
-                // More than one stream would outrun the posted receives, and cost a copy each.
-                if taken > 1 {
-                    self.first_lane.set(lane as u8 + 1);
+                if self.polling.ends_poll(index, taken) {
                     break;
                 }
             }
         }
-        if self.mailbox.stack().load(Relaxed) != 0 {
-            count += self.exclusively(|| self.poll_cells(handle));
+        if self.fifo.is_busy(&self.mailbox) {
+            count += self.exclusively(|| self.drain_fifo(handle));
+        }
+        if self.mailbox.control.requests.load(Relaxed) != 0 {
+            count += self.exclusively(|| self.serve_requests(handle));
         }
         count
     }
 
-    #[inline(always)]
-    fn look_at_one_cold_lane(&self) {
-        let round = if self.round.get() == 0 {
-            self.open.get()
-        } else {
-            self.round.get()
-        };
-        let turn = round & round.wrapping_neg();
-        self.round.set(round ^ turn);
-        if let Some(lane) = members(turn & !self.hot.get()).next()
-            && self.next_in_lane(lane).is_some()
-        {
-            self.hot.set(self.hot.get() | turn);
-        }
-    }
-
-    /// After a poll, picks the lane that [`Self::looks_idle`] watches. Returns how many times that and
+    /// After a poll, picks what [`Self::looks_idle`] watches. Returns how many times that and
     /// [`Self::poll_watched`] may stand in for a poll. A poll that is skipped for longer loses nothing.
     #[inline(always)]
     pub fn focus(&self) -> u32 {
-        let (open, hot) = (self.open.get(), self.hot.get() & self.open.get());
-        match members(if hot == 0 { open } else { hot }).next() {
-            Some(lane) => {
-                self.watched_lane.set(lane as u8);
-                self.watch_next(lane);
-            }
-            None => self.watched.set(Watch::NOTHING),
-        }
-        if hot & hot.wrapping_sub(1) != 0 {
+        let quick_polls = self.polling.focus(self.open.get());
+        if self.fifo.is_irregular() {
             0
-        } else if open & open.wrapping_sub(1) != 0 {
-            GLANCES_BESIDE_COLD_LANES
         } else {
-            u32::MAX
+            quick_polls
         }
     }
 
+    /// A look at the FIFO's next slot, and at one fastbox's.
     #[inline(always)]
     pub fn looks_idle(&self) -> bool {
-        if self.pace.hush.is_due() {
+        if self.traffic.delay.is_due() {
             return false;
         }
-        self.expected.get().read();
-        !self.mailbox.has_arrived(self.watched.get()) && self.mailbox.stack().load(Relaxed) == 0
+        self.prefetcher.while_polling();
+        self.polling
+            .watched()
+            .is_none_or(|index| self.next_in(index).is_none())
+            && !self.fifo_has_arrived()
     }
 
-    /// The short way to the watched lane's messages. `None` if there is more to see than that lane.
+    /// The short way to what [`Self::looks_idle`] has seen.
     #[inline(always)]
-    pub fn poll_watched(&self, handle: impl Fn(Message)) -> Option<usize> {
-        let lane = usize::from(self.watched_lane.get()) % self.tails.len();
-        if self.open.get() & 1 << lane == 0 || self.mailbox.stack().load(Relaxed) != 0 {
-            return None;
+    pub fn poll_watched(&self, handle: impl Fn(Message)) -> usize {
+        let watched = self
+            .polling
+            .watched()
+            .filter(|index| self.open.get() & 1 << index != 0);
+        let in_fastbox = || watched.and_then(|index| Some((index, self.next_in(index)?)));
+        if self.traffic.delay.is_due() {
+            let has_come = || match self.polling.last_source() {
+                Source::Fastbox => in_fastbox().is_some(),
+                Source::Fifo => self.fifo_has_arrived(),
+            };
+            self.traffic
+                .delay
+                .await_reply(|| self.prefetcher.while_polling(), has_come);
         }
-        let count = self.tails[lane].get();
-        let (word, _) = self.mailbox.slot(lane, count);
-        let header = if self.pace.hush.is_due() {
-            let expected = self.expected.get();
-            self.pace
-                .hush
-                .await_reply(|| expected.read(), || arrived(word, count))
-        } else {
-            arrived(word, count)
-        };
-        Some(header.map_or(
-            0,
-            #[inline(always)]
-            |header| {
-                self.exclusively(
-                    #[inline(always)]
-                    || {
-                        let count = self.drain_lane(lane, header, &handle);
-                        self.watch_next(lane);
-                        count
-                    },
-                )
-            },
-        ))
-    }
-
-    #[inline(always)]
-    fn watch_next(&self, lane: usize) {
-        self.watched
-            .set(self.mailbox.watch(lane, self.tails[lane].get()));
+        match in_fastbox() {
+            Some((index, first)) => self.exclusively(
+                #[inline(always)]
+                || self.drain_fastbox(index, first, &handle),
+            ),
+            None if self.fifo_has_arrived() => self.exclusively(|| self.drain_fifo(&handle)),
+            None => 0,
+        }
     }
 
     /// Returns whether the caller may sleep. If so, the sender of the next message wakes it.
     pub fn arm(&self) -> bool {
-        self.nap.set((self.nap.get() + 1) | 1);
-        self.heard_in_nap.set(false);
-        self.coolings_awake.set(0);
-        let senders_fenced = self.mailbox.sleep().swap(self.nap.get(), Relaxed) != 0;
-        // Pairs with the fence in `Sender::sees_new_nap`.
-        fence(SeqCst);
-        if !senders_fenced && self.open.get() != 0 && !cfg!(loom) {
-            // A sender may have just read 0, with its message still on the way out of its CPU. Cells
-            // need no such wait, as their senders always fence.
-            let start = Instant::now();
-            while start.elapsed() < STORES_SETTLE {
-                std::hint::spin_loop();
-            }
+        self.sleeper.arm(&self.mailbox.control.sleep);
+        let waiting = members(self.open.get()).filter(|&index| self.next_in(index).is_some());
+        waiting.inspect(|&index| self.polling.note(index)).count() == 0
+            && (self.is_delivering.get() || self.fifo.find(&self.mailbox).is_none())
+            && self.mailbox.control.requests.load(Relaxed) == 0
+    }
+
+    /// Call it every thousand polls or so. Returns whether to wake whoever sleeps on this mailbox.
+    pub fn beat(&self) -> bool {
+        if !self.polling.age() {
+            self.prefetcher.expect_nothing();
         }
-        let waiting = members(self.open.get()).filter(|&lane| self.next_in_lane(lane).is_some());
-        let waiting = waiting.fold(0, |set, lane| set | 1 << lane);
-        self.hot.set(self.hot.get() | waiting);
-        waiting == 0 && self.mailbox.stack().load(Relaxed) == 0
+        self.sleeper.beat(&self.mailbox.control.sleep)
+    }
+
+    /// Call it now and then. A sender that has died in a slot would keep every poll on the long way.
+    pub fn tick(&self) {
+        if !self.fifo.stragglers(&self.mailbox).is_empty() {
+            self.mailbox.control.requests.fetch_or(STARVED, Relaxed);
+        }
     }
 
     /// Returns how many bytes at the start must outlast the mailbox, so that the senders of messages
     /// that were never handled can tell.
     pub fn close(&self) -> usize {
+        self.backlog.close();
         self.mailbox.close();
-        if self.mailbox.stack().load(Relaxed) & STACK_TOP == 0 {
-            0
-        } else {
-            self.mailbox.claims_len()
-        }
+        size_of_val(&*self.mailbox.control)
     }
 
     /// A handler that polls again finds nothing.
     #[inline(always)]
     fn exclusively(&self, work: impl FnOnce() -> usize) -> usize {
-        if self.polling.replace(true) {
+        if self.is_delivering.replace(true) {
             return 0;
         }
         let count = work();
-        self.polling.set(false);
-        self.heard_in_nap.set(true);
+        self.is_delivering.set(false);
+        self.sleeper.has_heard.set(true);
         count
     }
 
-    /// Call it every thousand polls or so. Lanes that were silent since the last call are from now on
-    /// looked at only in their turn.
-    ///
-    /// It also ends a nap in which messages were handled, and then returns true: the caller must wake
-    /// whoever may still be sleeping, as their senders may not have.
-    pub fn cool(&self) -> bool {
-        self.hot.set(self.heard.replace(0));
-        if self.hot.get() == 0 {
-            self.expected.take();
-        }
-        if self.nap.get().is_multiple_of(2) && self.coolings_awake.get() < WAKEFUL_COOLINGS {
-            self.coolings_awake.set(self.coolings_awake.get() + 1);
-            if self.coolings_awake.get() == WAKEFUL_COOLINGS {
-                self.mailbox.sleep().store(0, Relaxed);
-            }
-        }
-        let ends_nap = self.nap.get() % 2 == 1 && self.heard_in_nap.get();
-        if ends_nap {
-            self.nap.set(self.nap.get() + 1);
-            self.mailbox.sleep().store(self.nap.get(), Relaxed);
-        }
-        ends_nap
+    #[inline(always)]
+    fn next_in(&self, index: usize) -> Option<Envelope> {
+        let count = self.tails[index % MAX_FASTBOXES].get();
+        arrived(&self.mailbox.slot(index, count).envelope, count)
     }
 
     #[inline(always)]
-    fn next_in_lane(&self, lane: usize) -> Option<Header> {
-        let count = self.tails[lane].get();
-        arrived(self.mailbox.slot(lane, count).0, count)
+    fn fifo_has_arrived(&self) -> bool {
+        arrived(
+            &self.mailbox.fifo_slot(self.fifo.next()).envelope,
+            self.fifo.next(),
+        )
+        .is_some()
     }
 
     #[inline(never)]
-    fn poll_lane(&self, lane: usize, first: Header, handle: &impl Fn(Message)) -> usize {
-        self.drain_lane(lane % self.tails.len(), first, handle)
+    fn drain_fifo(&self, handle: &impl Fn(Message)) -> usize {
+        let mut count = 0;
+        while count < BATCH_MESSAGES && self.take_from_fifo(handle) {
+            count += 1;
+            if !self.polling.goes_on_in_fifo(&self.traffic) {
+                break;
+            }
+        }
+        count as usize
     }
 
     #[inline(always)]
-    fn drain_lane(&self, lane: usize, first: Header, handle: &impl Fn(Message)) -> usize {
-        let mut count = 1;
-        if self.pace.receive() {
-            count = self.drain_stream(lane, handle);
+    fn take_from_fifo(&self, handle: &impl Fn(Message)) -> bool {
+        self.fifo.take(&self.mailbox, |envelope, slot: &FifoSlot| {
+            let streaming = self.traffic.receive_by_fifo();
+            self.polling.note_fifo(envelope.len());
+            if envelope.place() == Place::Inline {
+                prefetch::payload(*slot.payload.span(), envelope.len());
+                deliver(envelope, slot.payload.span(), handle);
+            } else {
+                self.deliver_from_cell(envelope, streaming, handle);
+            }
+            if let Some(index) = envelope
+                .opens()
+                .filter(|&index| index < self.mailbox.tails.len())
+            {
+                self.open.set(self.open.get() | 1 << index);
+                self.polling.note(index);
+            }
+        })
+    }
+
+    #[inline(never)]
+    fn poll_fastbox(&self, index: usize, first: Envelope, handle: &impl Fn(Message)) -> usize {
+        self.drain_fastbox(index, first, handle)
+    }
+
+    #[inline(always)]
+    fn drain_fastbox(&self, index: usize, first: Envelope, handle: &impl Fn(Message)) -> usize {
+        let tail = &self.tails[index % MAX_FASTBOXES];
+        let taken = if self.traffic.receive() {
+            self.drain_stream(index, handle)
         } else {
             // In a conversation the sender already owns the next slot, and looking would delay the reply.
-            let number = self.tails[lane].get();
-            self.deliver_from_lane(lane, number, first, false, handle);
-            self.tails[lane].set(number.wrapping_add(1));
-            self.in_fragments[lane].set(first.len() == MAX_MESSAGE);
-        }
-        // Pairs with the acquire in `Sender::has_slot`.
-        self.mailbox
-            .tail(lane)
-            .store(self.tails[lane].get(), Release);
-        self.hot.set(self.hot.get() | 1 << lane);
-        self.heard.set(self.heard.get() | 1 << lane);
-        count
+            self.deliver_from_fastbox(index, tail.get(), first, false, handle);
+            self.polling.note_last(index, first.len());
+            1
+        };
+        tail.set(tail.get().wrapping_add(taken));
+        // Pairs with the acquire in `Writer::look_for_slots`.
+        self.mailbox.tails[index]
+            .messages
+            .store(tail.get(), Release);
+        self.polling.note(index);
+        taken as usize
     }
 
     /// The smallest messages get a loop that does little else: their rate is the receiver's.
     #[inline(never)]
-    fn drain_stream(&self, lane: usize, handle: &impl Fn(Message)) -> usize {
-        let lane = lane % self.tails.len();
-        let (slots, start) = (self.mailbox.slots(lane), self.tails[lane].get());
-        // A last fragment may end a wait. What follows it would find no receive, and cost a copy.
-        let mut most = if self.in_fragments[lane].get() {
-            1
-        } else {
-            BATCH
-        };
-        let (mut taken, mut fragments_end) = (0, u64::MAX);
-        self.expected.take();
-        while taken < most {
-            let count = start.wrapping_add(taken);
-            let (word, inline) = slots.get(count);
-            let header = read_header(word);
-            if header.is_short_number(count) {
-                deliver(header, inline, handle);
-            } else if header.is_number(count) && header.place() == Place::Inline {
-                early::fetch_long_slots(inline, slots.get(count.wrapping_add(1)).1);
-                deliver(header, inline, handle);
-            } else if header.is_number(count) {
-                self.deliver_from_stream(lane, count, header, handle);
-                if header.len() == MAX_MESSAGE {
-                    fragments_end = taken + 1;
-                    most = BATCH.min(fragments_end + 1);
-                }
-            } else {
+    fn drain_stream(&self, index: usize, handle: &impl Fn(Message)) -> u64 {
+        let len = self.mailbox.geometry.slots;
+        let slots = &self.mailbox.fastbox_slots[index * len..][..len];
+        let slot_of = |count: u64| &slots[count as usize & (slots.len() - 1)];
+        let (start, mut batch) = (
+            self.tails[index % MAX_FASTBOXES].get(),
+            self.polling.batch(index),
+        );
+        self.prefetcher.expect_nothing();
+        while batch.goes_on() {
+            let count = start.wrapping_add(batch.taken);
+            let slot = slot_of(count);
+            let envelope = Envelope(slot.envelope.load(Acquire));
+            if envelope.is_short_number(count) {
+                deliver(envelope, slot.payload.span(), handle);
+            } else if !envelope.is_number(count) {
                 break;
+            } else if envelope.place() == Place::Inline {
+                prefetch::long_slots(slot, slot_of(count.wrapping_add(1)));
+                deliver(envelope, slot.payload.span(), handle);
+            } else {
+                self.deliver_from_stream(index, count, envelope, handle);
+                batch.note_long(envelope.len());
             }
-            taken += 1;
+            batch.taken += 1;
         }
-        self.in_fragments[lane].set(taken == fragments_end);
-        self.tails[lane].set(start.wrapping_add(taken));
-        taken as usize
+        self.polling.end_batch(index, batch)
     }
 
     #[inline(never)]
     fn deliver_from_stream(
         &self,
-        lane: usize,
+        index: usize,
         count: u64,
-        header: Header,
+        envelope: Envelope,
         handle: &impl Fn(Message),
     ) {
-        self.deliver_from_lane(lane % self.tails.len(), count, header, true, handle);
+        self.deliver_from_fastbox(index, count, envelope, true, handle);
     }
 
     #[inline(always)]
-    fn deliver_from_lane(
+    fn deliver_from_fastbox(
         &self,
-        lane: usize,
+        index: usize,
         count: u64,
-        header: Header,
+        envelope: Envelope,
         streaming: bool,
         handle: &impl Fn(Message),
     ) {
-        let position = header.position();
-        match header.place() {
+        let (mailbox, offset) = (&self.mailbox, envelope.ring_offset());
+        let next_slot = || mailbox.slot(index, count.wrapping_add(1));
+        match envelope.place() {
             Place::Inline => {
-                self.fetch_for_slot(lane, count, header.len());
-                deliver(header, self.mailbox.slot(lane, count).1, handle);
+                let slot = mailbox.slot(index, count);
+                self.prefetcher.for_slot(slot, next_slot, envelope.len());
+                deliver(envelope, slot.payload.span(), handle);
             }
-            Place::Ring if lane < WIDE_LANES && position < self.mailbox.ring(lane).len() => {
-                self.fetch_for_ring(lane, count, header, streaming);
-                let ring = self.mailbox.ring(lane);
-                let buffer = ring.part(position, ring.len() - position);
-                if header.len() >= SHORTEST_HINTED {
-                    self.fetch_if_uncached(lane, count, buffer, header.len());
-                }
-                deliver(header, buffer, handle);
-                let end = ring::end_of(position, header.len());
-                // Pairs with the acquire in `Sender::read_ring_tail`.
-                self.mailbox.ring_tail(lane).store(end as u64, Release);
+            Place::Ring if index < RINGS && offset < mailbox.ring(index).len() => {
+                let ring = mailbox.ring(index);
+                let buffer = ring.part(offset, ring.len() - offset);
+                self.prefetcher
+                    .for_ring(*buffer, envelope, streaming.then(next_slot));
+                deliver(envelope, buffer, handle);
+                // Pairs with the acquire in `Writer::read_ring_tail`.
+                (mailbox.tails[index].ring)
+                    .store(ring::end_of(offset, envelope.len()) as u64, Release);
             }
-            _ => self.deliver_from_cell(header, streaming, handle),
+            _ => self.deliver_from_cell(envelope, streaming, handle),
         }
     }
 
     #[inline(never)]
-    fn deliver_from_cell(&self, header: Header, streaming: bool, handle: &impl Fn(Message)) {
-        let cell = header.position();
-        if header.place() != Place::Cell || cell >= self.mailbox.cells() {
-            return corrupt();
+    fn deliver_from_cell(&self, envelope: Envelope, streaming: bool, handle: &impl Fn(Message)) {
+        let (mailbox, cell) = (&self.mailbox, envelope.cell());
+        if envelope.place() != Place::Cell || cell >= mailbox.cell_owners.len() {
+            return corrupt(handle);
         }
-        self.fetch_for_cell(cell, header.len(), streaming);
-        deliver(header, self.mailbox.cell(cell).1, handle);
-        self.mailbox.cell_owner(cell).store(0, Release);
+        prefetch::cell(mailbox, cell, envelope, streaming);
+        deliver(envelope, mailbox.cell(cell), handle);
+        cells::free(mailbox, cell);
+    }
+
+    #[cold]
+    fn serve_requests(&self, handle: &impl Fn(Message)) -> usize {
+        // Pairs with the release in `Writer::give_back`.
+        let is_starved = self.mailbox.control.requests.swap(0, Acquire) & STARVED != 0;
+        let is_due = self
+            .last_search
+            .get()
+            .is_none_or(|last| last.elapsed() >= DEAD_SEARCH_INTERVAL);
+        let mut holders = Vec::new();
+        if is_starved && is_due {
+            self.last_search.set(Some(Instant::now()));
+            let mailbox = &self.mailbox;
+            let owners = mailbox.fastbox_owners().iter().chain(&*mailbox.cell_owners);
+            holders.extend(owners.map(|owner| owner.load(Relaxed)));
+            holders.extend(
+                self.fifo
+                    .stragglers(mailbox)
+                    .into_iter()
+                    .map(|(_, writer)| writer),
+            );
+            holders.sort_unstable();
+            holders.dedup();
+            holders
+                .retain(|&holder| holder > RETURNED && OwnerId(holder).has_exited(self.own_token));
+        }
+        self.take_back(&holders, handle)
+    }
+
+    /// Frees the returned fastboxes, and all that the dead hold, after delivering what they did send.
+    /// The owners are read first, so whatever they sent can be seen by then.
+    pub(super) fn take_back(&self, dead: &[u64], handle: &impl Fn(Message)) -> usize {
+        let mailbox = &self.mailbox;
+        let ended = (mailbox.fastbox_owners().iter().enumerate()).fold(0, |set, (index, owner)| {
+            let owner = owner.load(Acquire);
+            set | u32::from(owner == RETURNED || dead.contains(&owner)) << index
+        });
+        // Each slot holds one message at most, but live senders' stragglers may get in between.
+        let (len, first) = (mailbox.fifo.len() as u64, self.fifo.next());
+        let mut count = 0;
+        while self.fifo.next().wrapping_sub(first) <= 2 * len && self.take_from_fifo(handle) {
+            count += 1;
+        }
+        self.fifo.forget_dead(mailbox, dead);
+        for index in members(ended) {
+            for _ in 0..mailbox.geometry.slots {
+                count += self
+                    .next_in(index)
+                    .map_or(0, |first| self.poll_fastbox(index, first, handle));
+            }
+            self.open.set(self.open.get() & !(1 << index));
+            mailbox.control.fastbox_owners[index].store(0, Release);
+        }
+        for cell in (0..mailbox.cell_owners.len()).filter(|_| !dead.is_empty()) {
+            if dead.contains(&mailbox.cell_owners[cell].load(Relaxed)) {
+                cells::free(mailbox, cell);
+            }
+        }
+        count
     }
 }
 
-/// The header in a slot, if it is that of message number `count`.
 #[inline(always)]
-fn arrived(word: &AtomicU64, count: u64) -> Option<Header> {
-    Some(read_header(word)).filter(|header| header.is_number(count))
-}
-
-#[inline(always)]
-fn read_header(word: &AtomicU64) -> Header {
-    // Pairs with the releases in `Sender::send_in_slot` and `Sender::publish`.
-    Header(word.load(Acquire))
-}
-
-#[inline(always)]
-fn deliver(header: Header, buffer: Span, handle: &impl Fn(Message)) {
-    if header.len() > buffer.len().min(MAX_MESSAGE) {
-        return corrupt();
+fn deliver(envelope: Envelope, buffer: SpanMut, handle: &impl Fn(Message)) {
+    if envelope.len() > buffer.len().min(MAX_MESSAGE) {
+        return corrupt(handle);
     }
     handle(Message {
-        label: header.label(),
-        payload: buffer.part(0, header.len()),
+        am_id: envelope.am_id(),
+        payload: *buffer.part(0, envelope.len()),
     });
 }
 
 #[cold]
-fn corrupt() {
-    tracing::error!("dropped a message with a corrupt header");
-}
-
-#[inline(always)]
-fn members(mut set: u32) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (set != 0).then(|| set.trailing_zeros() as usize);
-        set &= set.wrapping_sub(1);
-        lowest
-    })
+fn corrupt(handle: &dyn Fn(Message)) {
+    handle(Message {
+        am_id: Message::CORRUPT,
+        payload: Span::of(&[]),
+    });
 }

@@ -1,23 +1,20 @@
-//! The sender's bookkeeping for a lane's ring of payloads. Positions are in bytes.
+//! The sender's bookkeeping for a fastbox's ring of payloads. Positions are in bytes.
 
 use std::cell::Cell;
 
-use super::layout::MAX_MESSAGE;
-use crate::shm::area::CACHE_LINE;
-
-/// With gaps between short payloads, the receiver's hardware prefetch does not take away the lines
-/// that the sender is about to write.
-const SPACING: usize = if cfg!(loom) { CACHE_LINE } else { 1024 };
-/// Prepared bursts of up to this size gain nothing from a long ring, and keep to its first part.
-const SHORT_BURST: usize = 10 << 10;
-const FIRST_PART: usize = if cfg!(loom) { 0 } else { 84 << 10 };
-/// Payloads that go past the caches keep to this much.
-const UNCACHED_PART: usize = 272 << 10;
+use super::format::{MAX_MESSAGE, RING_SPACING};
+use crate::cpu::CACHE_LINE;
 
 /// How much of the ring a payload takes, counted from the start of its first cache line.
 #[inline(always)]
 pub fn room_for(extent: usize) -> usize {
-    extent.next_multiple_of(SPACING)
+    extent.next_multiple_of(RING_SPACING)
+}
+
+/// The room of the longest message, wherever in a line it starts.
+#[inline(always)]
+pub fn most_room() -> usize {
+    room_for(CACHE_LINE + MAX_MESSAGE)
 }
 
 /// Where the payload after this one starts, unless it wraps. Both ends work it out alike.
@@ -37,7 +34,7 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// Starts on an empty ring of `len` bytes.
+    /// Starts on an empty ring, of which `len` bytes will be used.
     pub fn restart(&self, len: usize, position: u64) {
         self.len.set(len);
         self.head.set(self.within(position));
@@ -53,15 +50,36 @@ impl Ring {
         self.head.get()
     }
 
+    #[inline(always)]
+    pub fn tail(&self) -> usize {
+        self.tail.get()
+    }
+
     /// Where `extent` bytes fit in one piece. The tail is read only if they seem not to.
     #[inline(always)]
     pub fn room(&self, extent: usize, read_tail: impl FnOnce() -> u64) -> Option<usize> {
-        self.room_after(self.head.get(), extent, read_tail)
+        self.room_from(self.head(), extent, read_tail)
     }
 
-    /// The same if the head were at `head`, which is in the free part.
+    /// The same if the head had moved on to `ahead`. `None` unless that is in the free part.
     #[inline(always)]
-    pub fn room_after(
+    pub fn room_ahead(
+        &self,
+        ahead: usize,
+        extent: usize,
+        read_tail: impl FnOnce() -> u64,
+    ) -> Option<usize> {
+        let (head, tail) = (self.head(), self.tail());
+        let is_free = if head < tail {
+            head <= ahead && ahead < tail
+        } else {
+            head <= ahead || ahead < tail
+        };
+        is_free.then(|| self.room_from(ahead, extent, read_tail))?
+    }
+
+    #[inline(always)]
+    fn room_from(
         &self,
         head: usize,
         extent: usize,
@@ -71,15 +89,15 @@ impl Ring {
         let fits = |tail: usize| {
             if head < tail {
                 (head + room < tail).then_some(head)
-            } else if head + room <= self.len.get() {
+            } else if head + room <= self.len() {
                 Some(head)
             } else {
                 (room < tail).then_some(0)
             }
         };
-        fits(self.tail.get()).or_else(|| {
+        fits(self.tail()).or_else(|| {
             self.set_tail(read_tail());
-            fits(self.tail.get())
+            fits(self.tail())
         })
     }
 
@@ -90,27 +108,11 @@ impl Ring {
         self.tail.replace(tail) != tail
     }
 
-    /// Before a short burst, skips the rest of the ring, so that few pages and lines are in use.
+    /// Skips the rest of the ring, unless that would pass the tail or leave no room for a long message.
     #[inline(always)]
-    pub fn rewind_for(&self, burst: usize) {
-        let head = self.head.get();
-        // A message of any size must fit before the tail, once that has come this far.
-        let least = (burst + room_for(CACHE_LINE + MAX_MESSAGE + 1)).max(FIRST_PART);
-        if burst <= SHORT_BURST && head >= least && head >= self.tail.get() {
-            self.head.set(self.len.get());
-        }
-    }
-
-    /// The same for payloads that go past the caches, which a long ring only slows. Not while the receiver
-    /// is far behind, as the sender may then need all of the ring.
-    #[inline(always)]
-    pub fn rewind_uncached(&self, read_tail: impl FnOnce() -> u64) {
-        let head = self.head.get();
-        if head >= UNCACHED_PART {
-            self.set_tail(read_tail());
-            if (UNCACHED_PART / 2..=head).contains(&self.tail.get()) {
-                self.head.set(self.len.get());
-            }
+    pub fn rewind(&self) {
+        if self.head() > most_room() && self.head() >= self.tail() {
+            self.head.set(self.len());
         }
     }
 
@@ -122,55 +124,6 @@ impl Ring {
     /// A position that was read from shared memory, made safe to use.
     #[inline(always)]
     fn within(&self, position: u64) -> usize {
-        (position as usize).min(self.len.get()) & !(CACHE_LINE - 1)
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use std::collections::VecDeque;
-
-    use super::*;
-
-    /// Sends to a receiver that is `lag` messages behind. Returns how far into the ring they went.
-    fn reach_uncached(lag: usize) -> usize {
-        let (ring, mut random) = (Ring::default(), fastrand::Rng::with_seed(1));
-        let (mut unread, mut tail, mut reach) = (VecDeque::new(), 0, 0);
-        ring.restart(2 << 20, 0);
-        for _ in 0..5000 {
-            let len = random.usize(MAX_MESSAGE - 2000..=MAX_MESSAGE);
-            let position = ring.room(len, || tail).expect("there is room");
-            ring.advance(position, len);
-            ring.rewind_uncached(|| tail);
-            reach = reach.max(position + len);
-            unread.push_back(end_of(position, len) as u64);
-            if unread.len() > lag {
-                tail = unread.pop_front().unwrap();
-            }
-        }
-        reach
-    }
-
-    #[test]
-    fn uncached_payloads_keep_to_the_start_without_running_out_of_room() {
-        for lag in [0, 1, 5] {
-            assert!(
-                reach_uncached(lag) < UNCACHED_PART + 2 * MAX_MESSAGE,
-                "{lag}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_receiver_that_has_read_nothing_leaves_the_whole_ring() {
-        let ring = Ring::default();
-        ring.restart(2 << 20, 0);
-        let mut sent = 0;
-        while let Some(position) = ring.room(4096, || 0) {
-            ring.advance(position, 4096);
-            ring.rewind_uncached(|| 0);
-            sent += 1;
-        }
-        assert_eq!(sent, 512);
+        (position as usize).min(self.len()) & !(CACHE_LINE - 1)
     }
 }

@@ -4,29 +4,28 @@ mod streams;
 
 use std::cell::RefCell;
 
-use super::layout::{MAX_INLINE, WIDE_LANES};
-use super::pace::TrafficPattern;
+use super::format::{MAX_MESSAGE, RINGS};
+use super::policy::traffic::TrafficPattern;
 use super::*;
-use crate::Error;
 use crate::cpu::copy::copy;
 use crate::peer::owner::OwnerId;
-use crate::shm::arena::Arena;
-use crate::span::Span;
+use crate::shm::arena::{Arena, Block};
+use crate::span::{Span, SpanMut};
 
 const SMALLEST: Geometry = Geometry {
-    lanes: 2,
+    fastboxes: 2,
     slots: 2,
     large_cells: 1,
 };
 const USUAL: Geometry = Geometry {
-    lanes: 32,
+    fastboxes: 32,
     slots: 128,
     large_cells: 32,
 };
 
 /// A receiver that checks that message `n` of sender `s` is `content(s, n, its length)`.
 struct Checker {
-    arena: Arena,
+    block: Block,
     geometry: Geometry,
     receiver: Receiver,
     received: RefCell<Vec<u64>>,
@@ -35,10 +34,10 @@ struct Checker {
 /// A sender, and how many messages it has sent.
 struct Talker {
     sender: Sender,
-    pace: TrafficPattern,
+    traffic: TrafficPattern,
     index: u8,
     sent: u64,
-    past_caches: u64,
+    non_temporal: u64,
 }
 
 fn content(sender: u8, number: u64, len: usize) -> Vec<u8> {
@@ -47,21 +46,16 @@ fn content(sender: u8, number: u64, len: usize) -> Vec<u8> {
     bytes
 }
 
-fn witness(index: u8) -> OwnerId {
+fn owner(index: u8) -> OwnerId {
     OwnerId(100 + u64::from(index))
 }
 
 impl Checker {
     fn new(geometry: Geometry, start: u64) -> Self {
-        let arena = Arena::new().unwrap();
-        let receiver = Receiver::new(
-            arena.allocate(geometry.bytes()).unwrap().1.into(),
-            geometry,
-            0,
-            start,
-        );
+        let block = Arena::new().unwrap().allocate(geometry.bytes()).unwrap();
+        let receiver = Receiver::new(block.mapping(), geometry, (0, 1), 1 << 20, start);
         Self {
-            arena,
+            block,
             geometry,
             receiver,
             received: RefCell::new(vec![0; 256]),
@@ -70,23 +64,28 @@ impl Checker {
 
     /// Those with an odd index take the receiver to be distant.
     fn talker(&self, index: u8) -> Talker {
-        let mapping = self.arena.store.map(0, self.geometry.bytes()).unwrap();
+        let connect = Connect {
+            serial: 1,
+            us: owner(index),
+            own_token: 0,
+            distant: Some(index % 2 == 1),
+        };
         Talker {
-            sender: Sender::new(mapping.into(), witness(index), Some(index % 2 == 1)).unwrap(),
-            pace: TrafficPattern::default(),
+            sender: Sender::new(self.block.mapping(), connect).unwrap(),
+            traffic: TrafficPattern::default(),
             index,
             sent: 0,
-            past_caches: 0,
+            non_temporal: 0,
         }
     }
 
-    fn check(&self, Message { label, payload }: Message) {
+    fn check(&self, Message { am_id, payload }: Message) {
         let mut bytes = vec![0; payload.len()];
-        copy(Span::of_mut(&mut bytes), payload).unwrap();
-        let number = &mut self.received.borrow_mut()[usize::from(label)];
+        copy(SpanMut::of(&mut bytes), payload);
+        let number = &mut self.received.borrow_mut()[usize::from(am_id)];
         assert!(
-            bytes == content(label, *number, bytes.len()),
-            "message {number} of sender {label}"
+            bytes == content(am_id, *number, bytes.len()),
+            "message {number} of sender {am_id}"
         );
         *number += 1;
     }
@@ -96,21 +95,20 @@ impl Checker {
     }
 
     /// The short way, as far as it leads.
-    fn glance(&self) -> usize {
+    fn quick_poll(&self) -> usize {
         if self.receiver.looks_idle() {
             return 0;
         }
-        let count = self.receiver.poll_watched(|message| self.check(message));
-        count.unwrap_or_else(|| self.poll())
+        self.receiver.poll_watched(|message| self.check(message))
     }
 
     fn drain(&self) {
         while self.drain_once() > 0 {}
     }
 
-    /// Polls until something is found, or every lane has had its turn.
+    /// Polls until something is found, or every fastbox has had its turn.
     fn drain_once(&self) -> usize {
-        let mut counts = (0..=self.geometry.lanes).map(|_| self.poll());
+        let mut counts = (0..=self.geometry.fastboxes).map(|_| self.poll());
         counts.find(|&count| count > 0).unwrap_or(0)
     }
 
@@ -121,19 +119,19 @@ impl Checker {
 
 impl Talker {
     fn try_send(&mut self, len: usize, capacity: usize, origin: u64) -> bool {
-        let mut bytes = content(self.index, self.sent, len);
-        let (head, rest) = bytes.split_at_mut((origin >> 8) as usize % (len + 1));
-        let parts = Parts([head, rest].into_iter().map(Span::of_mut));
-        let draft = SendParams {
-            label: self.index,
+        let bytes = content(self.index, self.sent, len);
+        let (head, rest) = bytes.split_at((origin >> 8) as usize % (len + 1));
+        let parts = Parts([head, rest].into_iter().map(Span::of));
+        let params = SendParams {
+            am_id: self.index,
             capacity,
             origin,
         };
-        let Ok(sent) = self.sender.send(&self.pace, draft, parts) else {
+        let Ok(sent) = self.sender.send(&self.traffic, params, parts) else {
             return false;
         };
         self.sent += 1;
-        self.past_caches += u64::from(sent.unwrap().past_caches);
+        self.non_temporal += u64::from(sent.non_temporal);
         true
     }
 
@@ -147,7 +145,7 @@ impl Talker {
         )
     }
 
-    fn take_a_lane(&mut self, checker: &Checker) {
+    fn take_a_fastbox(&mut self, checker: &Checker) {
         for _ in 0..16 {
             assert!(self.try_send(8, 8, 0));
             checker.drain();
@@ -162,11 +160,11 @@ fn nothing_is_lost_or_reordered_as_counters_and_rings_wrap() {
         for geometry in [
             SMALLEST,
             Geometry {
-                lanes: 0,
+                fastboxes: 0,
                 ..SMALLEST
             },
             Geometry {
-                lanes: WIDE_LANES + 2,
+                fastboxes: RINGS + 2,
                 slots: 16,
                 large_cells: 2,
             },
@@ -179,12 +177,12 @@ fn nothing_is_lost_or_reordered_as_counters_and_rings_wrap() {
                 let talker = &mut talkers[random.usize(..8)];
                 match random.usize(..20) {
                     0..=2 => _ = checker.poll(),
-                    3 => _ = talker.sender.review(),
+                    3 => talker.sender.review(),
                     4 | 6 => (0..random.usize(..40)).for_each(|_| _ = talker.sender.prepare()),
-                    7 => _ = talker.pace.receive(),
+                    7 => _ = talker.traffic.receive(),
                     8 => _ = checker.receiver.focus(),
-                    9 => _ = checker.glance(),
-                    5 => _ = checker.receiver.cool(),
+                    9 => _ = checker.quick_poll(),
+                    5 => _ = checker.receiver.beat(),
                     _ => {
                         let had_room = talker.sender.has_room();
                         assert!(
@@ -196,7 +194,7 @@ fn nothing_is_lost_or_reordered_as_counters_and_rings_wrap() {
             }
             talkers
                 .iter()
-                .for_each(|talker| talker.sender.return_lane());
+                .for_each(|talker| talker.sender.give_back_fastbox());
             checker.drain();
             assert!(
                 talkers
@@ -218,8 +216,8 @@ fn rings_of_each_length_are_lapped_while_nearly_full() {
         0,
     );
     let mut random = fastrand::Rng::with_seed(9);
-    for mut talker in (0..WIDE_LANES as u8).map(|index| checker.talker(index)) {
-        talker.take_a_lane(&checker);
+    for mut talker in (0..RINGS as u8).map(|index| checker.talker(index)) {
+        talker.take_a_fastbox(&checker);
         while talker.sent < 3000 {
             while talker.try_send_any(&mut random) {}
             (0..random.usize(..400)).for_each(|_| _ = talker.sender.prepare());
@@ -245,7 +243,7 @@ fn many_threads_get_through_the_smallest_mailbox() {
                         std::thread::sleep(std::time::Duration::from_micros(20));
                     }
                 }
-                talker.sender.return_lane();
+                talker.sender.give_back_fastbox();
             });
         }
         while checker.received.borrow()[..6] != [MESSAGES; 6] {
@@ -258,55 +256,87 @@ fn many_threads_get_through_the_smallest_mailbox() {
 
 #[test]
 fn a_sender_that_stops_in_a_message_holds_up_nobody() {
-    let checker = Checker::new(
-        Geometry {
+    for (fastboxes, capacity) in [(0, 100), (0, MAX_MESSAGE), (2, MAX_MESSAGE)] {
+        let geometry = Geometry {
+            fastboxes,
             large_cells: 2,
             ..SMALLEST
-        },
-        0,
+        };
+        let checker = Checker::new(geometry, 0);
+        let (mut stopped, mut other) = (checker.talker(0), checker.talker(1));
+        let params = SendParams {
+            am_id: 0,
+            capacity,
+            origin: 0,
+        };
+        // So many laps that the stopped message's number comes round again.
+        let mut talk = |count| {
+            for _ in 0..count {
+                assert!(other.try_send(100, capacity, 0));
+                assert!(!checker.receiver.arm());
+                checker.drain();
+                assert!(checker.has_all_of(&other) && checker.receiver.arm());
+            }
+        };
+        let meanwhile = |buffer: SpanMut| {
+            talk(if capacity == 100 { 70_000 } else { 40 });
+            copy(buffer.part(0, 100), Span::of(&content(0, 0, 100)));
+            100
+        };
+        assert!(
+            stopped
+                .sender
+                .send(&stopped.traffic, params, meanwhile)
+                .is_ok()
+        );
+        stopped.sent += 1;
+        assert!(stopped.try_send(8, 8, 0));
+        talk(100);
+        assert!(checker.has_all_of(&stopped) && checker.receiver.focus() > 0);
+    }
+}
+
+#[test]
+fn a_congested_receiver_says_so_and_redeems_each_ticket_alone() {
+    let checker = Checker::new(USUAL, 0);
+    let (sender, backlog) = (checker.talker(0).sender, &checker.receiver.backlog);
+    backlog.keep(1 << 20);
+    assert!(!sender.is_congested());
+    backlog.keep(1);
+    assert!(sender.is_congested());
+    let [first, second] = [(); 2].map(|()| sender.take_ticket(0).unwrap());
+    backlog.redeem(first.number);
+    let third = sender.take_ticket(0).unwrap();
+    assert_eq!(third.number, first.number);
+    assert_eq!(
+        [first, second, third].map(|it| it.is_redeemed()),
+        [true, false, false]
     );
-    let (stopped, mut other) = (checker.talker(0), checker.talker(1));
-    let draft = SendParams {
-        label: 0,
-        capacity: MAX_MESSAGE,
-        origin: 0,
-    };
-    let meanwhile = |_: Span| {
-        for _ in 0..40 {
-            assert!(other.try_send(100, MAX_MESSAGE, 0));
-            checker.drain();
-            assert!(checker.has_all_of(&other));
-        }
-        Err(Error::Fault)
-    };
-    assert!(matches!(
-        stopped.sender.send(&stopped.pace, draft, meanwhile),
-        Ok(Err(Error::Fault))
-    ));
-    assert_eq!(checker.poll(), 0, "a message that failed is not sent");
+    backlog.let_go(1 << 20);
+    assert!(!sender.is_congested());
 }
 
 #[test]
 fn what_the_dead_hold_is_taken_back_after_what_they_sent() {
     let checker = Checker::new(
         Geometry {
-            lanes: 1,
+            fastboxes: 1,
             ..SMALLEST
         },
         0,
     );
-    let [mut in_lane, in_cell, mut survivor] = [0, 1, 2].map(|index| checker.talker(index));
-    in_lane.take_a_lane(&checker);
-    assert!(in_lane.try_send(1000, 1000, 0));
+    let [mut in_fastbox, in_cell, mut survivor] = [0, 1, 2].map(|index| checker.talker(index));
+    in_fastbox.take_a_fastbox(&checker);
+    assert!(in_fastbox.try_send(1000, 1000, 0));
     let dies = || {
         in_cell.sender.send(
-            &in_cell.pace,
+            &in_cell.traffic,
             SendParams {
-                label: 1,
+                am_id: 1,
                 capacity: MAX_MESSAGE,
                 origin: 0,
             },
-            |_: Span| std::panic::resume_unwind(Box::new(())),
+            |_: SpanMut| std::panic::resume_unwind(Box::new(())),
         )
     };
     assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(dies)).is_err());
@@ -314,40 +344,39 @@ fn what_the_dead_hold_is_taken_back_after_what_they_sent() {
 
     checker
         .receiver
-        .take_back(&[witness(0).0, witness(1).0], &|message| {
-            checker.check(message)
-        });
-    assert!(checker.has_all_of(&in_lane) && survivor.sender.has_room());
-    survivor.take_a_lane(&checker);
+        .take_back(&[owner(0).0, owner(1).0], &|message| checker.check(message));
+    assert!(checker.has_all_of(&in_fastbox) && survivor.sender.has_room());
+    survivor.take_a_fastbox(&checker);
     assert!(survivor.sender.has_slot_at_hand() && checker.has_all_of(&survivor));
 }
 
 #[test]
-fn an_idle_sender_gives_up_a_lane_that_another_needs() {
+fn an_idle_sender_gives_up_a_fastbox_that_another_needs() {
     let checker = Checker::new(
         Geometry {
-            lanes: 1,
+            fastboxes: 1,
             ..SMALLEST
         },
         0,
     );
     let [mut first, mut second] = [0, 1].map(|index| checker.talker(index));
-    first.take_a_lane(&checker);
-    second.take_a_lane(&checker);
+    first.take_a_fastbox(&checker);
+    second.take_a_fastbox(&checker);
     assert!(first.sender.has_slot_at_hand() && !second.sender.has_slot_at_hand());
     first.sender.review();
-    assert!(!first.sender.review());
+    first.sender.review();
+    assert!(!first.sender.has_slot_at_hand());
     checker.drain();
-    second.take_a_lane(&checker);
+    second.take_a_fastbox(&checker);
     assert!(second.sender.has_slot_at_hand());
 }
 
 #[test]
-fn a_glance_sees_cells_and_the_watched_lane() {
+fn a_quick_poll_sees_the_fifo_and_the_watched_fastbox() {
     let checker = Checker::new(USUAL, 0);
-    let [mut in_lane, mut in_cell] = [0, 1].map(|index| checker.talker(index));
-    in_lane.take_a_lane(&checker);
-    for talker in [&mut in_lane, &mut in_cell] {
+    let [mut in_fastbox, mut in_cell] = [0, 1].map(|index| checker.talker(index));
+    in_fastbox.take_a_fastbox(&checker);
+    for talker in [&mut in_fastbox, &mut in_cell] {
         assert!(checker.receiver.focus() > 0 && checker.receiver.looks_idle());
         assert!(talker.try_send(8, 8, 0) && !checker.receiver.looks_idle());
         checker.drain();
@@ -355,15 +384,21 @@ fn a_glance_sees_cells_and_the_watched_lane() {
 }
 
 #[test]
-fn a_glance_does_not_pass_the_cell_that_opens_a_lane() {
-    let checker = Checker::new(Geometry { lanes: 1, ..USUAL }, 0);
+fn a_quick_poll_does_not_pass_the_message_that_opens_a_fastbox() {
+    let checker = Checker::new(
+        Geometry {
+            fastboxes: 1,
+            ..USUAL
+        },
+        0,
+    );
     let [mut first, mut second] = [0, 1].map(|index| checker.talker(index));
-    first.take_a_lane(&checker);
+    first.take_a_fastbox(&checker);
     checker.receiver.focus();
-    first.sender.return_lane();
+    first.sender.give_back_fastbox();
     checker.drain();
     (0..20).for_each(|_| assert!(second.try_send(8, 8, 0)));
-    assert_eq!(checker.receiver.poll_watched(|_| panic!("too soon")), None);
+    assert!(checker.quick_poll() > 0);
     checker.drain();
     assert!(checker.has_all_of(&second));
 }
@@ -373,10 +408,10 @@ fn preparing_a_ring_spares_what_is_unread_and_keeps_room() {
     let mut random = fastrand::Rng::with_seed(7);
     let checker = Checker::new(USUAL, 0);
     let mut talker = checker.talker(0);
-    talker.take_a_lane(&checker);
+    talker.take_a_fastbox(&checker);
     let (mut pieces, mut blocked) = (0, 0);
     for _ in 0..150 {
-        talker.pace.receive();
+        talker.traffic.receive();
         let len = random.usize(MAX_INLINE + 1..=MAX_MESSAGE);
         for _ in 0..random.usize(1..150) {
             talker.try_send(len, len, random.u64(..));
@@ -398,7 +433,7 @@ fn a_peer_that_streams_to_us_is_no_crowd() {
     let checker = Checker::new(USUAL, 0);
     let mut talker = checker.talker(0);
     for _ in 0..16 {
-        (0..64).for_each(|_| _ = talker.pace.receive());
+        (0..64).for_each(|_| _ = talker.traffic.receive());
         assert!(talker.try_send(8, 8, 0));
     }
     assert!(talker.sender.has_slot_at_hand());

@@ -1,8 +1,9 @@
 //! The guarded routines for aarch64. They need nothing beyond ARMv8.0.
+#![allow(unsafe_code)]
 
 use std::arch::{asm, global_asm};
 
-use super::Routines;
+use super::routines::Routines;
 
 global_asm!(include_str!("aarch64.s"), options(raw));
 
@@ -12,7 +13,7 @@ unsafe extern "C" {
 }
 
 /// The sets that this CPU can run, best first.
-pub fn routines() -> impl Iterator<Item = Routines> {
+pub(super) fn routines() -> impl Iterator<Item = Routines> {
     std::iter::once(Routines {
         vector: xpshm_copy_neon,
         long: xpshm_copy_neon,
@@ -53,5 +54,18 @@ pub fn prefetch_to_write(address: *const u8) {
     // SAFETY: as above.
     unsafe {
         asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
+    };
+}
+
+/// Makes a client request of valgrind. A real processor does nothing.
+#[inline]
+pub fn valgrind_request(request: &[usize; 6]) {
+    // SAFETY: the rotations add up to two full turns, and valgrind only reads the request.
+    unsafe {
+        asm!(
+            "ror x12, x12, #3", "ror x12, x12, #13", "ror x12, x12, #51", "ror x12, x12, #61",
+            "orr x10, x10, x10",
+            in("x4") request, inout("x3") 0usize => _, options(nostack),
+        )
     };
 }

@@ -81,6 +81,15 @@ xpshm_atomics 64, x
     mov x0, #0
     ret
 
+// (address, whether to write). It comes last: see routines::touching.
+xpshm_entry xpshm_touch
+2:  ldxrb w3, [x0]
+    cbz x1, 3f
+    stxrb w4, w3, [x0]
+    cbnz w4, 2b
+3:  mov x0, #0
+    ret
+
 xpshm_entry xpshm_guard_end
 xpshm_entry xpshm_guard_failed
     mov x0, #1

@@ -1,9 +1,10 @@
 //! Guarded atomic operations.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use crate::error::{Error, Result};
-use crate::span::Span;
+use crate::span::SpanMut;
 
 /// What is done to the word.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +36,7 @@ type Routine = unsafe extern "C" fn(*mut u8, u64, u64) -> Outcome;
 
 /// Applies `operation` to an aligned word of 4 or 8 bytes, and returns its old value.
 #[inline(always)]
-pub fn apply(word: Span, operation: Operation, operand: u64) -> Result<u64> {
+pub fn apply(word: SpanMut, operation: Operation, operand: u64) -> Result<u64> {
     let [add, swap, compare_swap]: [Routine; 3] = match word.len() {
         4 if word.address().is_multiple_of(4) => [xpshm_add32, xpshm_swap32, xpshm_compare_swap32],
         8 if word.address().is_multiple_of(8) => [xpshm_add64, xpshm_swap64, xpshm_compare_swap64],
@@ -63,7 +64,7 @@ pub fn apply(word: Span, operation: Operation, operand: u64) -> Result<u64> {
         Operation::Xor => |a, b| a ^ b,
     };
     let mut bytes = [0; 8];
-    crate::cpu::copy::copy(Span::of_mut(&mut bytes[..word.len()]), word)?;
+    super::copy::try_copy(SpanMut::of(&mut bytes[..word.len()]), *word)?;
     let mut expected = u64::from_le_bytes(bytes);
     loop {
         let old = run(compare_swap, combine(expected, operand), expected)?;
@@ -79,7 +80,7 @@ pub fn apply(word: Span, operation: Operation, operand: u64) -> Result<u64> {
 /// # Safety
 /// The word is mapped, may be written, and is only ever used as an atomic or by guarded copies.
 #[inline(always)]
-pub unsafe fn apply_unguarded(word: Span, operation: Operation, operand: u64) -> Option<u64> {
+pub unsafe fn apply_unguarded(word: SpanMut, operation: Operation, operand: u64) -> Option<u64> {
     macro_rules! apply_as {
         ($atomic:ty, $integer:ty) => {{
             // SAFETY: by the contract, and it is aligned.
@@ -126,12 +127,13 @@ mod tests {
                 (Operation::CompareSwap { expected: old ^ 1 }, old),
             ] {
                 // SAFETY: it is given a local variable.
-                let unguarded = |word: Span| unsafe { apply_unguarded(word, operation, operand) };
-                let guarded = |word: Span| apply(word, operation, operand).ok();
-                for apply in [&guarded as &dyn Fn(Span) -> _, &unguarded] {
+                let unguarded =
+                    |word: SpanMut| unsafe { apply_unguarded(word, operation, operand) };
+                let guarded = |word: SpanMut| apply(word, operation, operand).ok();
+                for apply in [&guarded as &dyn Fn(SpanMut) -> _, &unguarded] {
                     let mut word = before;
                     assert_eq!(
-                        apply(Span::of_mut(word.as_mut_bytes()).part(0, width)),
+                        apply(SpanMut::of(word.as_mut_bytes()).part(0, width)),
                         Some(old)
                     );
                     assert_eq!(
@@ -146,9 +148,9 @@ mod tests {
 
     #[test]
     fn a_bad_address_is_an_error() {
-        crate::os::guard::install();
+        let _cover = crate::os::guard::Cover::enter();
         // SAFETY: the first page is never mapped.
-        let unmapped = unsafe { Span::new(std::ptr::without_provenance(64), 16) };
+        let unmapped = unsafe { SpanMut::new(std::ptr::without_provenance_mut(64), 16) };
         for operation in [Operation::Add, Operation::Xor, Operation::Swap] {
             assert_eq!(apply(unmapped.part(0, 8), operation, 1), Err(Error::Fault));
         }

@@ -1,77 +1,113 @@
-//! Guarded copies, by the routine that suits the CPU and the size.
+//! Copies, by the routine that suits the CPU and the size.
 #![allow(unsafe_code)]
 
 use std::sync::LazyLock;
 
-use crate::cpu::{self, CopyRoutine, Routines, VECTOR_MIN};
+use super::routines::{CACHE_LINE, CopyRoutine, Routines, VECTOR_MIN, xpshm_copy_short};
+use super::{arch, tuning};
 use crate::error::{Error, Result};
-use crate::span::Span;
-
-pub const CACHE_LINE: usize = 64;
-/// From here on, writing whole cache lines without fetching them first is worth a slower start.
-const LONG_MIN: usize = 1024;
+use crate::span::{Buffer, Span, SpanMut};
 
 struct Engine {
     routines: Routines,
     streaming_min: usize,
-    has_distant_caches: bool,
 }
 
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
     // SAFETY: takes no pointer.
-    let reported = unsafe { libc::sysconf(libc::_SC_LEVEL3_CACHE_SIZE) };
-    let cache = usize::try_from(reported)
-        .ok()
-        .filter(|&size| size > 0)
-        .unwrap_or(32 << 20);
+    let cache = unsafe { libc::sysconf(libc::_SC_LEVEL3_CACHE_SIZE) };
+    let (least, most) = tuning::NON_TEMPORAL_COPY_BYTES;
     Engine {
-        routines: cpu::routines()
+        routines: arch::routines()
             .next()
             .expect("the last set runs on every CPU"),
         // Source and target together then overflow the cache. A huge cache is shared by many cores.
-        streaming_min: (cache / 2).clamp(4 << 20, 16 << 20),
-        has_distant_caches: cpu::has_distant_caches(),
+        streaming_min: match usize::try_from(cache) {
+            Ok(cache @ 1..) => (cache / 2).clamp(least, most),
+            _ => most,
+        },
     }
 });
 
-/// Copies `source` to `target`, which has the same length and does not overlap it.
+/// Copies `source` to `target`, which has the same length and does not overlap it. A fault is the
+/// program's to handle or die of, as in `memcpy`.
 #[inline(always)]
-pub fn copy(target: Span, source: Span) -> Result<()> {
+pub fn copy(target: SpanMut, source: Span) {
+    if try_copy(target, source).is_err() {
+        copy_unguarded(target, source);
+    }
+}
+
+#[cold]
+fn copy_unguarded(target: SpanMut, source: Span) {
+    // SAFETY: both are spans of this length.
+    unsafe { libc::memmove(target.as_ptr().cast(), source.as_ptr().cast(), source.len()) };
+}
+
+/// As [`copy`], but under the fault guard a fault is an error.
+#[inline(always)]
+pub fn try_copy(target: SpanMut, source: Span) -> Result<()> {
     copy_part(target, source, source.len())
 }
 
-/// Whether [`stream`] can be the sooner way to another core on this processor.
-#[inline]
-pub fn has_distant_caches() -> bool {
-    ENGINE.has_distant_caches
+/// [`try_copy`] to or from `mapped`, for one part of a transfer of `total` bytes.
+#[inline(always)]
+pub fn try_transfer(local: Buffer, mapped: SpanMut, total: usize) -> Result<()> {
+    match local {
+        Buffer::Get(target) => copy_part(target, *mapped, total),
+        Buffer::Put(source) => copy_part(mapped, source, total),
+    }
 }
 
-/// Joins `parts` in memory, past the caches, from `skew` bytes into the first of `lines`. Returns their
-/// length. The rest of the lines that they touch is lost.
+#[inline(always)]
+fn copy_part(target: SpanMut, source: Span, total: usize) -> Result<()> {
+    let routine = if source.len() < VECTOR_MIN {
+        xpshm_copy_short
+    } else if total >= ENGINE.streaming_min {
+        ENGINE.routines.streaming
+    } else if source.len() >= tuning::STRING_COPY_BYTES {
+        ENGINE.routines.long
+    } else {
+        ENGINE.routines.vector
+    };
+    run(routine, target, source)
+}
+
+/// Joins `parts` with non-temporal stores, from `skew` bytes into the first of `lines`, and returns
+/// their length. The rest of the lines that they touch is lost. Faults are as in [`copy`].
 ///
 /// One ordinary store to such a line would wait for the core that last read it. So each line is written
 /// whole, and one with the end of a part is put together first.
 #[inline(always)]
-pub fn stream<'a>(
-    lines: Span,
+pub fn join_non_temporal<'a>(
+    lines: SpanMut,
     skew: usize,
-    parts: impl Iterator<Item = Span<'a>>,
-) -> Result<usize> {
-    let streamed = stream_by(ENGINE.routines.lines, lines, skew, parts);
-    cpu::fence_lines();
-    streamed
+    parts: impl Iterator<Item = Span<'a>> + Clone,
+) -> usize {
+    let streamed = stream_by(ENGINE.routines.lines, lines, skew, parts.clone());
+    arch::fence_lines();
+    streamed.unwrap_or_else(|_| join(lines.part(skew, lines.len() - skew), parts))
+}
+
+/// Copies `parts` one after the other, and returns their length.
+#[inline(always)]
+pub fn join<'a>(target: SpanMut, parts: impl Iterator<Item = Span<'a>>) -> usize {
+    parts.fold(0, |at, part| {
+        copy(target.part(at, part.len()), part);
+        at + part.len()
+    })
 }
 
 #[inline(always)]
 fn stream_by<'a>(
     routine: CopyRoutine,
-    lines: Span,
+    lines: SpanMut,
     skew: usize,
     parts: impl Iterator<Item = Span<'a>>,
 ) -> Result<usize> {
     assert!(lines.address().is_multiple_of(CACHE_LINE as u64) && skew < CACHE_LINE);
     let mut seam = [0; CACHE_LINE];
-    let seam = Span::of_mut(&mut seam);
+    let seam = SpanMut::of(&mut seam);
     let write = |start: usize, source: Span| run(routine, lines.part(start, source.len()), source);
     let mut end = skew;
     for part in parts {
@@ -85,12 +121,12 @@ fn stream_by<'a>(
             } else {
                 let len = left.min(CACHE_LINE - within);
                 run(
-                    cpu::xpshm_copy_short,
+                    xpshm_copy_short,
                     seam.part(within, len),
                     part.part(done, len),
                 )?;
                 if within + len == CACHE_LINE {
-                    write(end - within, seam)?;
+                    write(end - within, *seam)?;
                 }
                 len
             };
@@ -98,28 +134,13 @@ fn stream_by<'a>(
         }
     }
     if !end.is_multiple_of(CACHE_LINE) {
-        write(end - end % CACHE_LINE, seam)?;
+        write(end - end % CACHE_LINE, *seam)?;
     }
     Ok(end - skew)
 }
 
-/// Copies one part of a transfer of `total` bytes.
 #[inline(always)]
-pub fn copy_part(target: Span, source: Span, total: usize) -> Result<()> {
-    let routine = if source.len() < VECTOR_MIN {
-        cpu::xpshm_copy_short
-    } else if total >= ENGINE.streaming_min {
-        ENGINE.routines.streaming
-    } else if source.len() >= LONG_MIN {
-        ENGINE.routines.long
-    } else {
-        ENGINE.routines.vector
-    };
-    run(routine, target, source)
-}
-
-#[inline(always)]
-fn run(routine: CopyRoutine, target: Span, source: Span) -> Result<()> {
+fn run(routine: CopyRoutine, target: SpanMut, source: Span) -> Result<()> {
     assert!(target.len() == source.len());
     // SAFETY: both are spans of this length, which the routine takes, and the CPU can run it.
     match unsafe { routine(target.as_ptr(), source.as_ptr(), source.len()) } {
@@ -128,8 +149,46 @@ fn run(routine: CopyRoutine, target: Span, source: Span) -> Result<()> {
     }
 }
 
-#[cfg(test)]
+/// Gets sole ownership of a range's cache lines, by writing a zero to each.
+///
+/// Prefetches are dropped once a few are under way, and on some CPUs do not take a line from those that
+/// share it.
+#[inline(always)]
+pub fn prewrite_lines(range: SpanMut) {
+    let (mut offset, skew) = (0, range.address() as usize % CACHE_LINE);
+    while offset < range.len() {
+        // SAFETY: within the span.
+        unsafe { range.as_ptr().add(offset).write_volatile(0) };
+        offset += CACHE_LINE - if offset == 0 { skew } else { 0 };
+    }
+}
+
+/// Reads a range from memory into the caches. Four streams at once bring it a quarter sooner than the
+/// one of a plain copy.
+#[inline(never)]
+pub fn pull(range: Span) {
+    const STREAMS: usize = 4;
+    let each = range.len() / (STREAMS * CACHE_LINE) * CACHE_LINE;
+    for offset in (0..each).step_by(CACHE_LINE) {
+        for stream in 0..STREAMS {
+            // SAFETY: within the span.
+            unsafe { range.as_ptr().add(stream * each + offset).read_volatile() };
+        }
+    }
+}
+
+/// Tells valgrind that another process has filled a range, or may.
+#[inline]
+pub fn note_written_by_peer(range: Span) {
+    const MAKE_DEFINED_IF_ADDRESSABLE: usize = 0x4d43_000b;
+    let start = range.address() as usize;
+    arch::valgrind_request(&[MAKE_DEFINED_IF_ADDRESSABLE, start, range.len(), 0, 0, 0]);
+}
+
+#[cfg(all(test, not(loom)))]
 mod tests {
+    use std::os::fd::AsFd;
+
     use nix::sys::memfd::{MFdFlags, memfd_create};
     use nix::unistd::ftruncate;
 
@@ -139,24 +198,24 @@ mod tests {
 
     /// Each routine, with the shortest length that it takes.
     fn every_routine() -> impl Iterator<Item = (CopyRoutine, usize)> {
-        cpu::routines()
+        arch::routines()
             .flat_map(|set| [set.vector, set.long, set.streaming])
             .map(|routine| (routine, VECTOR_MIN))
-            .chain([(cpu::xpshm_copy_short as CopyRoutine, 0)])
+            .chain([(xpshm_copy_short as CopyRoutine, 0)])
     }
 
     #[test]
     fn every_routine_copies_its_range_and_no_more() {
         let mut random = fastrand::Rng::with_seed(2);
-        let mut source: Vec<u8> = (0..1200).map(|_| random.u8(1..)).collect();
+        let source: Vec<u8> = (0..1200).map(|_| random.u8(1..)).collect();
         for (routine, shortest) in every_routine() {
             for len in shortest..1000 {
                 let (from, to) = (random.usize(..128), random.usize(..128));
                 let mut target = vec![0; 1200];
                 let mut expected = target.clone();
                 expected[to..to + len].copy_from_slice(&source[from..from + len]);
-                let source = Span::of_mut(&mut source).part(from, len);
-                run(routine, Span::of_mut(&mut target).part(to, len), source).unwrap();
+                let source = Span::of(&source).part(from, len);
+                run(routine, SpanMut::of(&mut target).part(to, len), source).unwrap();
                 assert_eq!(target, expected, "{len} bytes from {from} to {to}");
             }
         }
@@ -165,8 +224,8 @@ mod tests {
     #[test]
     fn streamed_parts_are_joined_within_their_lines() {
         let mut random = fastrand::Rng::with_seed(3);
-        let mut source: Vec<u8> = (0..1200).map(|_| random.u8(1..)).collect();
-        for set in cpu::routines() {
+        let source: Vec<u8> = (0..1200).map(|_| random.u8(1..)).collect();
+        for set in arch::routines() {
             for _ in 0..2000 {
                 let skew = random.usize(..CACHE_LINE);
                 let ranges = Vec::from_iter((0..random.usize(..5)).map(|_| {
@@ -183,13 +242,11 @@ mod tests {
                 let mut target = vec![0xee; 2000];
                 let start = target.as_ptr().align_offset(CACHE_LINE) + CACHE_LINE;
                 let len = (skew + expected.len()).next_multiple_of(CACHE_LINE);
-                let (lines, source) = (
-                    Span::of_mut(&mut target).part(start, len),
-                    Span::of_mut(&mut source),
-                );
+                let (lines, source) =
+                    (SpanMut::of(&mut target).part(start, len), Span::of(&source));
                 let parts = ranges.iter().map(|&(at, len)| source.part(at, len));
                 assert_eq!(stream_by(set.lines, lines, skew, parts), Ok(expected.len()));
-                cpu::fence_lines();
+                arch::fence_lines();
                 assert_eq!(
                     target[start + skew..][..expected.len()],
                     expected,
@@ -203,34 +260,31 @@ mod tests {
 
     #[test]
     fn every_routine_survives_sigbus_and_sigsegv() {
-        crate::os::guard::install();
+        let _cover = crate::os::guard::Cover::enter();
         let len = 2 * page_size();
         let file = memfd_create(c"shrunk", MFdFlags::MFD_CLOEXEC).unwrap();
         ftruncate(&file, len as i64).unwrap();
-        let shrunk = Mapping::new(&file, 0, len).unwrap();
+        let shrunk = Mapping::of_file(file.as_fd(), 0, len).unwrap();
         ftruncate(&file, len as i64 / 2).unwrap();
         // SAFETY: the first pages are never mapped.
-        let unmapped = unsafe { Span::new(std::ptr::without_provenance(64), len) };
+        let unmapped = unsafe { SpanMut::new(std::ptr::without_provenance_mut(64), len) };
         let mut good = vec![0; len];
         for (routine, _) in every_routine() {
             for bad in [shrunk.span(), unmapped] {
                 assert_eq!(
-                    run(routine, Span::of_mut(&mut good), bad),
+                    run(routine, SpanMut::of(&mut good), *bad),
                     Err(Error::Fault)
                 );
-                assert_eq!(
-                    run(routine, bad, Span::of_mut(&mut good)),
-                    Err(Error::Fault)
-                );
+                assert_eq!(run(routine, bad, Span::of(&good)), Err(Error::Fault));
             }
         }
         let lines = shrunk.span().part(0, len / 2);
-        for (set, skew) in cpu::routines().flat_map(|set| [(set, 0), (set, 8)]) {
+        for (set, skew) in arch::routines().flat_map(|set| [(set, 0), (set, 8)]) {
             for bad in [
                 shrunk.span().part(len / 2 - 100, 1000),
                 unmapped.part(0, 1000),
             ] {
-                let streamed = stream_by(set.lines, lines, skew, std::iter::once(bad));
+                let streamed = stream_by(set.lines, lines, skew, std::iter::once(*bad));
                 assert_eq!(streamed, Err(Error::Fault));
             }
         }

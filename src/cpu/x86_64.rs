@@ -1,9 +1,10 @@
 //! The guarded routines for x86-64.
+#![allow(unsafe_code)]
 
 use std::arch::x86_64::{__cpuid, _mm_lfence, _rdtsc};
 use std::arch::{asm, global_asm};
 
-use super::{CopyRoutine, Routines};
+use super::routines::{CopyRoutine, Routines};
 
 global_asm!(include_str!("x86_64.s"), options(raw));
 
@@ -23,7 +24,7 @@ unsafe extern "C" {
 const ZEN_5: u32 = 0x1a;
 
 /// The sets that this CPU can run, best first.
-pub fn routines() -> impl Iterator<Item = Routines> {
+pub(super) fn routines() -> impl Iterator<Item = Routines> {
     // CPUs from before VBMI2 lower their clock for 512-bit stores.
     let avx512 = is_x86_feature_detected!("avx512vbmi2");
     let sets: [(bool, [CopyRoutine; 3]); 3] = [
@@ -107,4 +108,16 @@ pub fn prefetch_to_read(address: *const u8) {
 pub fn prefetch_to_write(address: *const u8) {
     // SAFETY: as above. CPUs that lack the instruction treat it as a no-op.
     unsafe { asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly)) };
+}
+
+/// Makes a client request of valgrind. A real processor does nothing.
+#[inline]
+pub fn valgrind_request(request: &[usize; 6]) {
+    // SAFETY: the rotations add up to two full turns, and valgrind only reads the request.
+    unsafe {
+        asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") request, inout("rdx") 0usize => _, options(nostack),
+        )
+    };
 }

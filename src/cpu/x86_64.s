@@ -147,6 +147,15 @@ xpshm_line_stream xpshm_lines_avx512, 64, vmovups, vmovntps, zmm16, nop
 xpshm_atomics 32, esi, edx, eax
 xpshm_atomics 64, rsi, rdx, rax
 
+# (address, whether to write). It comes last: see routines::touching.
+xpshm_entry xpshm_touch
+    movzx eax, byte ptr [rdi]
+    test esi, esi
+    jz 2f
+    lock or byte ptr [rdi], 0
+2:  xor eax, eax
+    ret
+
 xpshm_entry xpshm_guard_end
 xpshm_entry xpshm_guard_failed
     sfence

@@ -2,8 +2,10 @@
 //! knows more than `xpshm run` did.
 #![allow(unsafe_code)]
 
+use std::env;
 use std::io::{Write, stderr};
-use std::{env, panic};
+
+use crate::boundary::catch;
 
 use super::forward::{self, OPEN_MPI_4_LIST};
 use super::job::{self, CONFINED, Job, STEERED, text_of};
@@ -32,7 +34,7 @@ pub unsafe fn configure() {
 unsafe extern "C" fn xpshm_configure() {
     // SAFETY: constructors run before the program has started any thread. Without these settings
     // the job still runs, so a panic is dropped.
-    let _ = panic::catch_unwind(|| unsafe { configure() });
+    catch(|| unsafe { configure() }, || ());
 }
 
 #[used]
@@ -40,7 +42,7 @@ unsafe extern "C" fn xpshm_configure() {
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn run() {
         // SAFETY: it acts only under `xpshm run`, which has us loaded before any thread starts.
-        let _ = panic::catch_unwind(|| unsafe { look_again() });
+        catch(|| unsafe { look_again() }, || ());
     }
     run
 };

@@ -1,81 +1,181 @@
 //! Copies between processes by `process_vm_readv` and `process_vm_writev`.
 #![allow(unsafe_code)]
 
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+
 use libc::iovec;
 use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use nix::unistd::Pid;
 
-use crate::error::{Error, Result};
-use crate::span::Span;
+use super::fork::Birth;
+use super::host::{page_size, random};
+use crate::error::{During, Error, Result};
+use crate::span::{Direction, Transfer};
 
-/// The most ranges that the kernel takes in one call.
-pub const MAX_RANGES: usize = 1024;
+/// The most ranges in one call. The kernel takes one more, which is the canary's.
+pub const MAX_RANGES: usize = 1023;
 
-/// Which way bytes go, seen from the process that copies them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// From the peer.
-    Get,
-    /// To the peer.
-    Put,
+/// A page at a random address, by which a write knows that it has the right address space.
+///
+/// Between a writer's check and its call, we may `exec` or our pid may pass on. Each write begins with a
+/// byte to this page, and the kernel stops at the first range that is not mapped.
+pub struct Canary {
+    page: NonNull<u64>,
+    birth: Birth,
 }
 
-/// Copies between `local` and the range of the same length at `remote` in process `pid`.
-pub fn copy(pid: Pid, direction: Direction, local: Span, remote: u64) -> Result<()> {
-    let mut done = 0;
-    // One call moves at most 2 GiB, and stops short at a page that it cannot reach.
-    while done < local.len() {
-        let rest = local.part(done, local.len() - done);
-        done += call(
-            pid,
-            direction,
-            &[range(rest.address(), rest.len())],
-            &[range(remote + done as u64, rest.len())],
+// SAFETY: after `new`, only the kernel touches the page.
+unsafe impl Send for Canary {}
+// SAFETY: as above.
+unsafe impl Sync for Canary {}
+
+impl Canary {
+    /// Where in the page writers put their byte. Its first word is the secret.
+    const SCRATCH: u64 = 128;
+
+    pub fn new(secret: u64) -> Result<Self> {
+        // Programs lie at the bottom of the address space, or in its upper half.
+        let quarter = (&raw const secret as usize).next_power_of_two() / 4;
+        let wish = NonZeroUsize::new((quarter + random() as usize % quarter) & !(page_size() - 1));
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: without MAP_FIXED the page is new, and only ours.
+        unsafe {
+            let page = mmap_anonymous(wish, NonZeroUsize::MIN, access, MapFlags::MAP_PRIVATE)
+                .during("mapping a page (see ulimit -v and vm.max_map_count)")?;
+            let _ = madvise(page, 1, MmapAdvise::MADV_DONTFORK);
+            page.cast().write(secret);
+            Ok(Self {
+                page: page.cast(),
+                birth: Birth::now(),
+            })
+        }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.page.as_ptr() as u64
+    }
+}
+
+impl Drop for Canary {
+    fn drop(&mut self) {
+        if !self.birth.is_inherited() {
+            // SAFETY: the page is ours, and nothing refers to it.
+            let _ = unsafe { munmap(self.page.cast(), 1) };
+        }
+    }
+}
+
+/// Another process's address space.
+#[derive(Clone, Copy, Debug)]
+pub struct AddressSpace {
+    pub pid: Pid,
+    /// The address of its [`Canary`].
+    pub canary: u64,
+}
+
+impl AddressSpace {
+    /// Reads the secret in the canary, and tries a write: a seccomp filter can deny just one call.
+    pub fn probe(self, secret: u64) -> Result<bool> {
+        let mut found = 0u64;
+        let local = [range(0, 0), range(&raw mut found as u64, 8)];
+        self.call(
+            Direction::Get,
+            &mut { local },
+            &mut [range(0, 0), range(self.canary, 8)],
         )?;
+        if found != secret {
+            return Ok(false);
+        }
+        let scratch = range(self.canary + Canary::SCRATCH, 8);
+        self.call(Direction::Put, &mut { local }, &mut [range(0, 0), scratch])?;
+        Ok(true)
     }
-    Ok(())
-}
 
-/// Copies between each span and the peer's range at its address, in order and in few calls.
-pub fn copy_many<'a>(
-    pid: Pid,
-    direction: Direction,
-    pairs: impl Iterator<Item = (Span<'a>, u64)> + Clone,
-) -> Result<()> {
-    // The kernel pins each remote range by itself, so joining neighbours saves the most.
-    fn append(ranges: &mut Vec<iovec>, address: u64, len: usize) {
-        match ranges.last_mut() {
-            Some(last) if last.iov_base as u64 + last.iov_len as u64 == address => {
-                last.iov_len += len;
-            }
-            _ => ranges.push(range(address, len)),
+    pub fn copy(self, transfer: Transfer) -> Result<()> {
+        let mut done = 0;
+        // One call moves at most 2 GiB, and stops short at a page that it cannot reach.
+        while done < transfer.len() {
+            let rest = transfer.part(done, transfer.len() - done);
+            done += self.call(
+                transfer.direction(),
+                &mut [range(0, 0), range(rest.local.span().address(), rest.len())],
+                &mut [range(0, 0), range(rest.remote, rest.len())],
+            )?;
         }
+        Ok(())
     }
-    let mut pairs = pairs.filter(|(local, _)| local.len() > 0);
-    let room = pairs.size_hint().1.unwrap_or(0).min(MAX_RANGES);
-    let (mut locals, mut remotes) = (Vec::with_capacity(room), Vec::with_capacity(room));
-    loop {
-        let batch = pairs.clone().take(MAX_RANGES);
-        let mut wanted = 0;
-        for (local, remote) in pairs.by_ref().take(MAX_RANGES) {
-            append(&mut locals, local.address(), local.len());
-            append(&mut remotes, remote, local.len());
-            wanted += local.len();
-        }
-        if wanted == 0 {
-            return Ok(());
-        }
-        let mut done = call(pid, direction, &locals, &remotes)?;
-        if done < wanted {
-            for (local, remote) in batch {
-                let moved = done.min(local.len());
-                done -= moved;
-                let rest = local.part(moved, local.len() - moved);
-                copy(pid, direction, rest, remote + moved as u64)?;
+
+    /// Makes up to [`MAX_RANGES`] transfers of one direction, in order, and if it can in one call.
+    pub fn copy_many(self, transfers: &[Transfer]) -> Result<()> {
+        // The kernel pins each remote range by itself, so joining neighbours saves the most.
+        fn append(ranges: &mut Vec<iovec>, address: u64, len: usize) {
+            match &mut ranges[1..] {
+                [.., last] if last.iov_base as u64 + last.iov_len as u64 == address => {
+                    last.iov_len += len;
+                }
+                _ => ranges.push(range(address, len)),
             }
         }
-        locals.clear();
-        remotes.clear();
+        let Some(first) = transfers.iter().find(|transfer| transfer.len() > 0) else {
+            return Ok(());
+        };
+        let [mut locals, mut remotes] = [(); 2].map(|()| {
+            let mut ranges = Vec::with_capacity(1 + transfers.len());
+            ranges.push(range(0, 0));
+            ranges
+        });
+        for transfer in transfers.iter().filter(|transfer| transfer.len() > 0) {
+            assert_eq!(transfer.direction(), first.direction());
+            append(&mut locals, transfer.local.span().address(), transfer.len());
+            append(&mut remotes, transfer.remote, transfer.len());
+        }
+        let mut done = self.call(first.direction(), &mut locals, &mut remotes)?;
+        transfers.iter().try_for_each(|transfer| {
+            let moved = done.min(transfer.len());
+            done -= moved;
+            self.copy(transfer.part(moved, transfer.len() - moved))
+        })
+    }
+
+    /// Each list starts with a place for the canary's range. nix's wrappers take slices, and no Rust
+    /// reference may point at these bytes.
+    fn call(
+        self,
+        direction: Direction,
+        local: &mut [iovec],
+        remote: &mut [iovec],
+    ) -> Result<usize> {
+        static BYTE: u8 = 0;
+        local[0] = range(&raw const BYTE as u64, 1);
+        remote[0] = range(self.canary + Canary::SCRATCH, 1);
+        let (function, local, remote, extra): (
+            unsafe extern "C" fn(_, _, _, _, _, _) -> _,
+            _,
+            _,
+            _,
+        ) = match direction {
+            Direction::Get => (libc::process_vm_readv, &local[1..], &remote[1..], 0),
+            Direction::Put => (libc::process_vm_writev, &*local, &*remote, 1),
+        };
+        // SAFETY: the local ranges are buffers of this direction, and the kernel checks every address.
+        let moved = unsafe {
+            function(
+                self.pid.as_raw(),
+                local.as_ptr(),
+                local.len() as _,
+                remote.as_ptr(),
+                remote.len() as _,
+                0,
+            )
+        };
+        match Errno::result(moved) {
+            Ok(moved) if moved > extra => Ok((moved - extra) as usize),
+            Ok(_) | Err(Errno::EFAULT) => Err(Error::Fault),
+            Err(Errno::ESRCH) => Err(Error::PeerGone),
+            Err(errno) => Err(errno).during("process_vm_readv or process_vm_writev"),
+        }
     }
 }
 
@@ -86,34 +186,6 @@ fn range(address: u64, len: usize) -> iovec {
     }
 }
 
-// nix's wrappers take slices, and no Rust reference may point at these bytes.
-fn call(pid: Pid, direction: Direction, local: &[iovec], remote: &[iovec]) -> Result<usize> {
-    let function = match direction {
-        Direction::Get => libc::process_vm_readv,
-        Direction::Put => libc::process_vm_writev,
-    };
-    // SAFETY: the local ranges come from spans, and the kernel checks every address.
-    let moved = unsafe {
-        function(
-            pid.as_raw(),
-            local.as_ptr(),
-            local.len() as _,
-            remote.as_ptr(),
-            remote.len() as _,
-            0,
-        )
-    };
-    match Errno::result(moved) {
-        Ok(0) | Err(Errno::EFAULT) => Err(Error::Fault),
-        Ok(moved) => Ok(moved as usize),
-        Err(Errno::ESRCH) => Err(Error::PeerGone),
-        Err(errno) => Err(Error::System(
-            "process_vm_readv or process_vm_writev",
-            errno,
-        )),
-    }
-}
-
 /// Under Yama scope 1, lets this user's other processes use these calls on us. Yama has one slot
 /// for this, so a narrower grant would take away the one that UCX's cma makes.
 pub fn allow_peers() {
@@ -121,5 +193,31 @@ pub fn allow_peers() {
     if scope.is_ok_and(|scope| scope.trim() == "1") {
         // SAFETY: takes no pointer.
         unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::span::{Buffer, Span};
+
+    #[test]
+    fn an_address_space_without_the_canary_is_not_written() {
+        let (canary, mut target) = (Canary::new(7).unwrap(), [0u8; 4]);
+        let space = AddressSpace {
+            pid: Pid::this(),
+            canary: canary.address(),
+        };
+        let remote = target.as_mut_ptr() as u64;
+        let put = |bytes: &'static [u8]| Transfer {
+            local: Buffer::Put(Span::of(bytes)),
+            remote,
+        };
+        assert_eq!((space.probe(7), space.probe(8)), (Ok(true), Ok(false)));
+        assert_eq!(space.copy(put(b"ours")), Ok(()));
+        drop(canary);
+        assert_eq!(space.copy(put(b"else")), Err(Error::Fault));
+        assert_eq!(space.copy_many(&[put(b"else")]), Err(Error::Fault));
+        assert_eq!(std::hint::black_box(&mut target), b"ours");
     }
 }

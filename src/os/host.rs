@@ -4,8 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
-use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::unistd::{SysconfVar, gethostname, getpid, getppid, sysconf};
+
+use crate::error::{During, Result};
 
 pub fn page_size() -> usize {
     static SIZE: OnceLock<usize> = OnceLock::new();
@@ -16,9 +18,18 @@ pub fn page_size() -> usize {
 }
 
 /// Text that is the same in every container of a node, and differs between nodes.
-pub fn node_name() -> Vec<u8> {
-    std::fs::read("/proc/sys/kernel/random/boot_id")
-        .unwrap_or_else(|_| gethostname().unwrap_or_default().into_encoded_bytes())
+pub fn node_name() -> Result<Vec<u8>> {
+    match std::fs::read("/proc/sys/kernel/random/boot_id").during("reading the node's boot id") {
+        Err(error) if !error.may_pass() => {
+            Ok(gethostname().unwrap_or_default().into_encoded_bytes())
+        }
+        outcome => outcome,
+    }
+}
+
+/// The number of one of this process's namespaces, such as "pid"; 0 if it cannot be read.
+pub fn namespace(kind: &str) -> u64 {
+    std::fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |link| link.ino())
 }
 
 /// These show even in a container that lacks the device.
@@ -35,24 +46,14 @@ pub fn random() -> u64 {
     RandomState::new().hash_one((getpid(), std::time::SystemTime::now()))
 }
 
-/// A number that two processes share if each finds the other in `/proc` under the pid and start
-/// time that the other knows itself by. 0 if `/proc` belongs to another PID namespace.
+/// A number that two processes share if each finds the other in `/proc` under the pid that the other
+/// knows itself by. 0 if `/proc` belongs to another PID namespace.
 pub fn proc_view() -> u64 {
-    let namespace = |path| std::fs::metadata(path).map_or(0, |link| link.ino());
     let own = std::fs::read_link("/proc/self").ok();
     if own.and_then(|pid| pid.to_str()?.parse().ok()) != Some(getpid().as_raw()) {
         return 0;
     }
-    namespace("/proc/self/ns/pid") ^ namespace("/proc/self/ns/time") << 32
-}
-
-/// A number that two processes share if each can attach the other's System V arena. 0 if this one
-/// has too little address space for that.
-pub fn ipc_view() -> u64 {
-    if limit(Resource::RLIMIT_AS) <= crate::shm::arena::SEGMENT_LEN {
-        return 0;
-    }
-    std::fs::metadata("/proc/self/ns/ipc").map_or(1, |link| link.ino())
+    namespace("pid")
 }
 
 /// Whether this process looks like a rank with a container to itself, which shares the node's IPC
@@ -70,11 +71,6 @@ pub fn shares_only_ipc() -> bool {
     inode("/proc/self/ns/ipc") == Some(FIRST_IPC_NAMESPACE)
         && !has_nodes_network()
         && !reaches_parent()
-}
-
-/// The soft limit on a resource; `u64::MAX` if there is none.
-pub fn limit(resource: Resource) -> u64 {
-    getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft)
 }
 
 /// How many page faults this thread has taken.

@@ -1,7 +1,7 @@
 //! A word of shared memory that the kernel changes when its process dies.
 //!
-//! It is a robust futex, held by a thread that never ends. Asking whether a peer lives is then one
-//! load: no descriptor, no pidfd, and no pid that could be reused or belong to another namespace.
+//! It is a robust futex, held by the service thread. Asking whether a peer lives is then one load: no
+//! descriptor, no pidfd, and no pid that could be reused or belong to another namespace.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -12,6 +12,8 @@ use nix::unistd::gettid;
 use crate::error::{During, Result};
 
 const HOLDER: u32 = 0x3fff_ffff;
+/// The kernel never leaves this value.
+const CLOSED: u32 = 1 << 31;
 
 /// The kernel's `robust_list_head`, followed by its only entry.
 #[repr(C)]
@@ -22,31 +24,40 @@ struct RobustList {
     entry: usize,
 }
 
-/// Marks `word` alive until the calling thread ends. That thread must use no robust mutex, as this
-/// takes the place of the C library's list.
-pub fn hold(word: &'static AtomicU32) -> Result<()> {
-    let list = Box::leak(Box::new(RobustList {
+/// Marks `word` alive while `work` runs, and closed afterwards. The calling thread must use no robust
+/// mutex, as this takes the place of the C library's list.
+pub fn hold_during(word: &AtomicU32, work: impl FnOnce()) -> Result<()> {
+    let set = |list: *const RobustList| {
+        let head_len = std::mem::offset_of!(RobustList, entry);
+        // SAFETY: the list is null or well formed, and is withdrawn before it or the word can end.
+        Errno::result(unsafe { libc::syscall(libc::SYS_set_robust_list, list, head_len) })
+    };
+    let mut list = RobustList {
         first: 0,
         entry_to_word: 0,
         pending: 0,
         entry: 0,
-    }));
+    };
     list.first = &raw const list.entry as usize;
     list.entry = &raw const list.first as usize;
     list.entry_to_word = (word.as_ptr() as isize).wrapping_sub(list.first as isize);
-    let head_len = std::mem::offset_of!(RobustList, entry);
-    // SAFETY: the list is well formed, and it and the word are never freed.
-    Errno::result(unsafe { libc::syscall(libc::SYS_set_robust_list, &raw const *list, head_len) })
-        .during("set_robust_list")?;
+    set(&raw const list).during("set_robust_list")?;
     word.store(gettid().as_raw() as u32, Ordering::Release);
-    Ok(())
+    crate::boundary::enter(work);
+    word.store(CLOSED, Ordering::Release);
+    set(std::ptr::null()).map(drop).during("set_robust_list")
 }
 
 /// Whether the word's holder lives. Other threads of a dying process can outlast it for a moment:
-/// see [`OwnerId`](crate::peer::owner::OwnerId).
+/// see [`OwnerId`](super::owner::OwnerId).
 #[inline]
 pub fn is_held(word: &AtomicU32) -> bool {
     word.load(Ordering::Acquire) & HOLDER != 0
+}
+
+/// Whether its process stopped using the transport, as opposed to dying.
+pub fn is_closed(word: &AtomicU32) -> bool {
+    word.load(Ordering::Acquire) == CLOSED
 }
 
 #[cfg(test)]
@@ -54,10 +65,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_word_is_held_until_its_thread_ends() {
+    fn the_word_is_held_until_its_work_ends() {
         static WORD: AtomicU32 = AtomicU32::new(0);
-        let holder = std::thread::spawn(|| hold(&WORD).map(|()| is_held(&WORD)));
+        let holder = std::thread::spawn(|| {
+            let mut was_held = false;
+            hold_during(&WORD, || was_held = is_held(&WORD)).map(|()| was_held)
+        });
         assert_eq!(holder.join().unwrap(), Ok(true));
-        assert!(!is_held(&WORD));
+        assert!(!is_held(&WORD) && is_closed(&WORD));
     }
 }

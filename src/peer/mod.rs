@@ -1,9 +1,14 @@
-//! Other processes: who they are, whether they live, and how to reach their memory.
+//! Processes: who they are, whether they live, and how one reaches another's memory.
 
+pub mod allocations;
 pub mod directory;
 pub mod header;
 pub mod liveness;
+pub mod local;
+pub mod open;
 pub mod owner;
+pub mod page_query;
 pub mod remote;
+pub mod revocation;
 pub mod wakeup;
 pub mod wire;

@@ -1,13 +1,16 @@
 //! Proof that every thread of a process has ended.
 
+use std::fs;
+use std::io::ErrorKind::NotFound;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use nix::errno::Errno;
-use nix::unistd::getpid;
+use nix::unistd::{getpid, gettid};
 
-use crate::error::{During, Result};
+use crate::error::{During, Error, Result};
+use crate::hash::mix;
 use crate::os::datagram::{self, Name};
-use crate::os::host::page_size;
+use crate::os::host::{self, page_size};
 use crate::shm::segment::{self, Segment};
 
 /// One word that names a process, so that it can be the value of a claim in shared memory. If the
@@ -18,37 +21,39 @@ pub struct OwnerId(pub u64);
 const BY_PID: u64 = 1 << 63;
 const BY_SOCKET: u64 = 1 << 62;
 const BY_SEGMENT: u64 = 1 << 61;
-const START_BITS: u32 = 40;
-const START_MASK: u64 = (1 << START_BITS) - 1;
+const PID_BITS: u32 = 22;
+const INODE_BITS: u32 = 63 - 2 * PID_BITS;
 const CREATED_BITS: u32 = 30;
 
-/// The segment of this process's own witness.
+/// The segment of this process's own id.
 static OWN_SEGMENT: AtomicI32 = AtomicI32::new(-1);
 
+fn low(value: u64, bits: u32) -> u64 {
+    value & ((1 << bits) - 1)
+}
+
 impl OwnerId {
-    /// Shapes a random number into a socket token: never 0 or 1, which mark free claims.
-    pub fn token_from(random: u64) -> u64 {
-        random & !BY_PID | BY_SOCKET
+    /// A random token that is also an id, for observers in the same network namespace: it names a
+    /// socket that only the last thread's exit closes. Its low bits tell the PID namespace.
+    pub fn new_token() -> u64 {
+        (host::random() << 16 | low(mix(host::namespace("pid")), 16)) & !BY_PID | BY_SOCKET
     }
 
-    /// For observers in the same network namespace: the name of a socket that only exit closes.
-    pub fn by_socket(token: u64) -> Self {
-        Self(token)
+    pub fn is_of_our_pid_namespace(token: u64) -> bool {
+        token as u16 == mix(host::namespace("pid")) as u16
     }
 
-    /// This process, for observers with the same view of `/proc`: its pid and start time.
-    pub fn own_by_pid() -> Option<Self> {
-        let pid = u64::from(std::process::id());
-        let status = Status::read(pid).ok()??;
-        Some(Self(
-            BY_PID | pid << START_BITS | status.started & START_MASK,
-        ))
+    /// For observers with the same view of `/proc`: this process, its calling thread, which must last,
+    /// and a pipe that it holds.
+    pub fn own_by_pid(pipe_inode: u64) -> Self {
+        let [pid, thread] = [getpid(), gettid()].map(|id| id.as_raw() as u64);
+        Self(BY_PID | (pid << PID_BITS | thread) << INODE_BITS | low(pipe_inode, INODE_BITS))
     }
 
     /// This process, for observers in the same IPC namespace: a segment that only it has attached.
     pub fn own_by_segment() -> Result<Self> {
         const INSPECTING: &str = "inspecting System V memory";
-        // One is left if an earlier start failed. A fork during its making shares it with the child.
+        // One is left from an earlier start. A fork during its making shares it with the child.
         let is_only_ours =
             |it: segment::Status| it.creator == Some(getpid()) && it.attachments == 1;
         let mut own = Segment(OWN_SEGMENT.load(Relaxed));
@@ -64,10 +69,23 @@ impl OwnerId {
     }
 
     fn of_segment(segment: Segment) -> nix::Result<Self> {
-        let created = segment.status()?.created % (1 << CREATED_BITS);
+        let created = low(segment.status()?.created, CREATED_BITS);
         Ok(Self(
             BY_SEGMENT | (segment.0 as u64) << CREATED_BITS | created,
         ))
+    }
+
+    /// Costs system calls. In doubt, a process is alive. `own_token` is the caller's.
+    pub fn has_exited(self, own_token: u64) -> bool {
+        // If our own segment or name is missing too, it is we who moved to another namespace.
+        if self.0 & BY_PID != 0 {
+            self.threads_have_ended() == Ok(true)
+        } else if self.0 & (BY_SOCKET | BY_SEGMENT) == BY_SEGMENT {
+            self.segment_has_ended() && Segment(OWN_SEGMENT.load(Relaxed)).status().is_ok()
+        } else {
+            datagram::is_bound(Name::service(self.0)) == Ok(false)
+                && datagram::is_bound(Name::service(own_token)) == Ok(true)
+        }
     }
 
     fn segment_has_ended(self) -> bool {
@@ -78,88 +96,72 @@ impl OwnerId {
         }
     }
 
-    /// Costs system calls. In doubt, a process is alive. `own_token` is the caller's.
-    pub fn has_exited(self, own_token: u64) -> bool {
-        // If our own segment or name is missing too, it is we who moved to another namespace.
-        if self.0 & (BY_PID | BY_SOCKET | BY_SEGMENT) == BY_SEGMENT {
-            return self.segment_has_ended() && Segment(OWN_SEGMENT.load(Relaxed)).status().is_ok();
+    /// A thread lets go of its memory before its descriptors. `/proc/PID/stat` would say more, but
+    /// reading it holds the address space: see [`ErrorMode`](crate::rma::remote_key::ErrorMode).
+    fn threads_have_ended(self) -> Result<bool> {
+        let ids = self.0 >> INODE_BITS;
+        let threads = format!("/proc/{}/task", low(ids >> PID_BITS, PID_BITS));
+        let lasting = fs::metadata(format!("{threads}/{}", low(ids, PID_BITS)));
+        if !lasting.is_err_and(|error| error.kind() == NotFound) {
+            return Ok(false);
         }
-        if self.0 & BY_PID == 0 {
-            return datagram::is_bound(Name::service(self.0)) == Ok(false)
-                && datagram::is_bound(Name::service(own_token)) == Ok(true);
+        let is_the_pipe = |link: &str| {
+            let inode = link
+                .strip_prefix("pipe:[")?
+                .strip_suffix(']')?
+                .parse()
+                .ok()?;
+            Some(low(inode, INODE_BITS) == low(self.0, INODE_BITS))
+        };
+        // What has gone, or has become root's by losing its memory, lists nothing.
+        let list = |folder| match fs::read_dir(folder).during("reading /proc") {
+            Err(error) if error.may_pass() => Err::<Vec<_>, Error>(error),
+            entries => Ok((entries.into_iter().flatten().flatten())
+                .map(|entry| entry.path())
+                .collect()),
+        };
+        for thread in list(threads.into())? {
+            let mut links = list(thread.join("fd"))?.into_iter().flat_map(fs::read_link);
+            if links.any(|link| link.to_str().and_then(is_the_pipe) == Some(true)) {
+                return Ok(false);
+            }
         }
-        match Status::read((self.0 & !BY_PID) >> START_BITS) {
-            Ok(Some(status)) => status.ended || status.started & START_MASK != self.0 & START_MASK,
-            Ok(None) => false,
-            Err(error) => [Errno::ENOENT, Errno::ESRCH]
-                .iter()
-                .any(|&errno| error.raw_os_error() == Some(errno as i32)),
-        }
-    }
-}
-
-struct Status {
-    started: u64,
-    ended: bool,
-}
-
-impl Status {
-    fn read(pid: u64) -> std::io::Result<Option<Self>> {
-        let line = std::fs::read(format!("/proc/{pid}/stat"))?;
-        Ok(Self::parse(&String::from_utf8_lossy(&line)))
-    }
-
-    fn parse(line: &str) -> Option<Self> {
-        // The command's name comes first, and may hold anything.
-        let fields: Vec<_> = line.rsplit_once(')')?.1.split_whitespace().collect();
-        let threads: u64 = fields.get(17)?.parse().ok()?;
-        Some(Self {
-            started: fields.get(19)?.parse().ok()?,
-            ended: matches!(fields[0], "Z" | "X") && threads <= 1,
-        })
+        Ok(true)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::os::host::random;
 
     #[test]
-    fn a_reused_pid_is_not_life() {
-        let own = OwnerId::own_by_pid().unwrap();
-        assert!(!own.has_exited(0));
-        assert!(
-            OwnerId(own.0 ^ 1).has_exited(0),
-            "same pid, another start time"
-        );
+    fn an_id_by_pid_lasts_while_its_thread_or_its_pipe_does() {
+        let pipe = std::io::pipe().unwrap();
+        let inode = nix::sys::stat::fstat(&pipe.0).unwrap().st_ino;
+        let of_ended_thread = std::thread::spawn(move || OwnerId::own_by_pid(inode));
+        let of_ended_thread = of_ended_thread.join().unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        assert!(!of_ended_thread.has_exited(0));
+        drop(pipe);
+        assert!(of_ended_thread.has_exited(0), "the pid alone is not life");
+        assert!(!OwnerId::own_by_pid(inode).has_exited(0));
     }
 
     #[test]
-    fn a_socket_witness_ends_with_its_socket() {
-        let [own, other] = [(); 2].map(|()| OwnerId::token_from(random()));
+    fn an_id_by_socket_ends_with_its_socket() {
+        let [own, other] = [(); 2].map(|()| OwnerId::new_token());
         let _own = datagram::bind(Name::service(own)).unwrap();
         let socket = datagram::bind(Name::service(other)).unwrap();
-        assert!(!OwnerId::by_socket(other).has_exited(own));
+        assert!(!OwnerId(other).has_exited(own));
         drop(socket);
-        assert!(OwnerId::by_socket(other).has_exited(own));
+        assert!(OwnerId(other).has_exited(own));
     }
 
     #[test]
-    fn a_segment_witness_is_not_mistaken_for_a_later_segment() {
+    fn an_id_by_segment_is_not_mistaken_for_a_later_segment() {
         let own = OwnerId::own_by_segment().unwrap();
         assert!(!own.has_exited(0));
         assert!(OwnerId(own.0 ^ 1).has_exited(0), "same id, another time");
         assert_eq!(OwnerId::own_by_segment(), Ok(own));
-    }
-
-    #[test]
-    fn a_zombie_with_threads_left_has_not_ended() {
-        let line =
-            |threads| format!("7 (a) b) Z 1 7 7 0 -1 4 0 0 0 0 0 0 0 0 20 0 {threads} 0 99 0");
-        assert!(!Status::parse(&line(2)).unwrap().ended);
-        let last = Status::parse(&line(1)).unwrap();
-        assert!(last.ended);
-        assert_eq!(last.started, 99);
     }
 }

@@ -1,108 +1,117 @@
 //! Another process of this node, and what works towards it.
 
-use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use nix::sys::stat::{FileStat, SFlag};
 use nix::unistd::Pid;
 use xpmem_shim::{Permit, SegmentId};
 
+use super::allocations::{AllocationId, Allocations};
+use super::header::{Facts, Header};
+use super::liveness;
+use super::local::Local;
+use super::open::{Opened, SharedBy, open_through_proc};
+use super::owner::OwnerId;
+use super::page_query::{Question, Reply};
+use super::wakeup::ring_doorbell;
+use super::wire::ProcessId;
 use crate::error::{Error, Result};
-use crate::os::cma::{self, Direction};
+use crate::os::cma::AddressSpace;
 use crate::os::datagram::{self, Name};
-use crate::peer::directory::{Opened, SharedBy, kind, open_arena_through_proc, open_through_proc};
-use crate::peer::header::{self, Facts, Header};
-use crate::peer::owner::OwnerId;
-use crate::peer::wakeup::Doorbell;
-use crate::peer::wire::{Backing, ProcessId};
-use crate::runtime::{Process, lock};
-use crate::shm::arena::Store;
+use crate::os::descriptor::{Descriptor, with_spare};
+use crate::os::pages::Pages;
+use crate::shm::layout::Shared;
 use crate::shm::mapping::Mapping;
-use crate::span::Span;
+use crate::shm::store::Store;
+use crate::sync::lock;
 
-/// How many of a peer's allocations stay mapped while no key refers to them.
-const KEPT_ALLOCATIONS: usize = 16;
+/// A peer that has not described its pages by then is taken to be stopped.
+const PAGE_QUERY_PATIENCE: Duration = Duration::from_secs(1);
+/// HPE's module allows a process only so many requests for a permit in its life.
+const PERMIT_RETRY: Duration = Duration::from_secs(10);
 
 pub struct Peer {
     pub id: ProcessId,
+    pub facts: Facts,
     /// This process, in the form that the peer can check.
-    pub our_owner_id: OwnerId,
+    pub us: OwnerId,
     pub shared_by: SharedBy,
-    pub(crate) header: Header,
-    process: &'static Process,
-    witness: OwnerId,
+    pub header: Shared<Header>,
+    local: Arc<Local>,
+    owner_id: OwnerId,
     shares_network: bool,
-    uses_xpmem: bool,
     pid: Option<Pid>,
     /// Kept unless it came through `/proc`, where it can be had again without holding a descriptor.
-    arena: OnceLock<Store>,
-    cma: OnceLock<Result<Pid>>,
+    arena: Mutex<Option<Arc<Store>>>,
+    cma: OnceLock<Result<AddressSpace>>,
     cma_withdrawn: AtomicBool,
-    permits: Mutex<Vec<(u64, Option<Permit>)>>,
-    /// Least recently used first.
-    allocations: Mutex<Vec<(u64, Arc<Mapping>)>>,
+    /// For each XPMEM segment: its permit, or when that was refused.
+    permits: Mutex<Vec<(u64, std::result::Result<Permit, Instant>)>>,
+    allocations: Allocations,
+    unanswered: Mutex<Option<Question>>,
+    had_closed: AtomicBool,
 }
 
 impl Peer {
-    pub(crate) fn new(process: &'static Process, id: ProcessId, opened: Opened) -> Result<Self> {
-        let Opened {
-            store,
-            shared_by,
-            pid,
-        } = opened;
-        let header = Header::open(store.map(0, header::LEN)?, id.token)?;
-        let arena = match shared_by {
-            SharedBy::Proc => OnceLock::new(),
-            _ => OnceLock::from(store),
-        };
+    pub(super) fn open(local: &Arc<Local>, id: ProcessId) -> Result<Self> {
+        let (header, shared_by, pid, arena) = with_spare(|| {
+            let Opened {
+                store,
+                shared_by,
+                pid,
+            } = local.opener.open(id)?;
+            let header = Header::open(&store.map_and_hold(0, Header::BYTES)?, id.token)?;
+            let arena = (shared_by != SharedBy::Proc).then(|| Arc::new(store));
+            Ok((header, shared_by, pid, arena))
+        })?;
         let shares_network =
             shared_by == SharedBy::Socket || datagram::is_bound(Name::service(id.token))?;
-        let (ours, theirs) = (process.header.facts(), header.facts());
+        let (ours, theirs) = (local.header.facts(), header.facts());
         // UCP cannot cope with a peer that is reachable one way only.
-        let reaches_us = if ours.witness_by_segment != 0 {
+        let reaches_us = if ours.owner_by_segment != 0 {
             shared_by == SharedBy::Sysv || theirs.ipc_view == ours.ipc_view
         } else {
-            shared_by != SharedBy::Sysv || shares_network || open_relay(id, theirs).is_some()
+            shared_by != SharedBy::Sysv || shares_network || open_relay(id, theirs)?.is_some()
         };
         if !reaches_us {
             return Err(Error::Unreachable(
                 "only one of us uses System V memory, and it could not get at ours",
             ));
         }
-        let (our_owner_id, witness) = if shares_network {
-            (
-                OwnerId::by_socket(ours.token),
-                OwnerId::by_socket(theirs.token),
-            )
-        } else if ours.witness_by_segment != 0 && shared_by == SharedBy::Sysv {
-            (
-                OwnerId(ours.witness_by_segment),
-                OwnerId(theirs.witness_by_segment),
-            )
+        let [us, owner_id] = if shares_network {
+            [ours.token, theirs.token]
+        } else if ours.owner_by_segment != 0 && shared_by == SharedBy::Sysv {
+            [ours.owner_by_segment, theirs.owner_by_segment]
         } else if ours.proc_view != 0 && ours.proc_view == theirs.proc_view {
-            (OwnerId(ours.witness_by_pid), OwnerId(theirs.witness_by_pid))
+            [&local.header, &header].map(|header| header.owner_by_pid.load(Acquire))
         } else {
             return Err(Error::Unreachable(
                 "it shares with us neither a network nor a PID namespace",
             ));
-        };
+        }
+        .map(OwnerId);
         tracing::debug!(pid = { id.pid }, ?shared_by, shares_network, "found a peer");
         Ok(Self {
             id,
-            our_owner_id,
+            facts: theirs,
+            us,
             shared_by,
             header,
-            process,
-            witness,
+            local: Arc::clone(local),
+            owner_id,
             shares_network,
-            uses_xpmem: theirs.uses_xpmem != 0,
             pid,
-            arena,
+            arena: Mutex::new(arena),
             cma: OnceLock::new(),
             cma_withdrawn: AtomicBool::new(false),
             permits: Mutex::default(),
-            allocations: Mutex::default(),
+            allocations: Allocations::new(),
+            unanswered: Mutex::default(),
+            had_closed: AtomicBool::new(false),
         })
     }
 
@@ -111,58 +120,75 @@ impl Peer {
         self.header.is_alive()
     }
 
+    /// Whether it stopped using the transport, as opposed to dying.
+    pub fn has_closed(&self) -> bool {
+        liveness::is_closed(&self.header.liveness) || self.had_closed.load(Relaxed)
+    }
+
     /// Whether even its last thread has ended, so that it cannot touch our memory any more.
     pub fn has_exited(&self) -> bool {
-        // A witness by pid holds the address space for a moment: see `ErrorMode`. So it is asked last.
-        let shows_arena = || !self.shares_network && open_arena_through_proc(self.id).is_some();
-        !self.is_alive() && !shows_arena() && self.witness.has_exited(self.process.id.token)
+        !self.is_alive() && (self.has_closed() || self.owner_id.has_exited(self.local.id.token))
+    }
+
+    /// Unmaps the allocations that it has freed, and once it is dead all that no key refers to.
+    pub fn trim(&self) {
+        if self.local.is_inherited() {
+            return;
+        }
+        if self.is_alive() {
+            self.allocations.trim(&self.header);
+        } else {
+            self.allocations.clear();
+        }
+    }
+
+    /// Once it is dead: keeps nothing of its memory, however long endpoints to it stay open.
+    pub(super) fn let_go(&self) {
+        self.had_closed.store(self.has_closed(), Relaxed);
+        self.header.mapping().let_go();
+        self.allocations.clear();
+        lock(&self.permits).clear();
+        lock(&self.arena).take();
     }
 
     /// Maps a range of its arena.
     pub fn map(&self, offset: u64, len: usize) -> Result<Mapping> {
-        if let Some(store) = self.arena.get() {
-            return store.map(offset, len);
-        }
-        let opened = self.process.directory.open_arena(self.id)?;
-        match opened.shared_by {
-            SharedBy::Proc => opened.store.map(offset, len),
-            _ => self.arena.get_or_init(|| opened.store).map(offset, len),
-        }
-    }
-
-    /// Maps one of its allocations, or finds it mapped.
-    pub fn map_allocation(&self, backing: Backing) -> Result<Arc<Mapping>> {
-        let mut kept = lock(&self.allocations);
-        let matches = |(id, mapping): &(u64, Arc<Mapping>)| {
-            *id == backing.id && mapping.span().len() as u64 == backing.len
-        };
-        if let Some(index) = kept.iter().rposition(matches) {
-            kept[index..].rotate_left(1);
-            return Ok(Arc::clone(&kept[kept.len() - 1].1));
-        }
-        drop(kept);
-        let mapping = Arc::new(self.map(backing.id, backing.len as usize)?);
-        let mut kept = lock(&self.allocations);
-        let _evicted = (kept.len() >= KEPT_ALLOCATIONS).then(|| kept.remove(0));
-        kept.push((backing.id, Arc::clone(&mapping)));
-        drop(kept);
-        Ok(mapping)
-    }
-
-    /// Its pid, if `process_vm_*` may be used on it. The first call finds out.
-    pub fn cma(&self) -> Result<Pid> {
-        if self.cma_withdrawn.load(Relaxed) {
-            return Err(Error::Unreachable("process_vm_readv is no longer allowed"));
-        }
-        *self.cma.get_or_init(|| {
-            let outcome = self.probe_cma();
-            tracing::debug!(pid = { self.id.pid }, ?outcome, "probed process_vm_readv");
-            outcome
+        let is_whole = |store: &Arc<Store>| store.file().is_none_or(|file| file.get().is_ok());
+        let kept = lock(&self.arena).clone().filter(is_whole);
+        with_spare(|| {
+            let store = match &kept {
+                Some(store) => Arc::clone(store),
+                None => match self.local.opener.open(self.id)? {
+                    opened if opened.shared_by == SharedBy::Proc => {
+                        return opened.store.map_and_hold(offset, len);
+                    }
+                    opened => Arc::clone(lock(&self.arena).insert(Arc::new(opened.store))),
+                },
+            };
+            // A hold through the description that we share with the owner would never end.
+            (store.reopened().as_ref().unwrap_or(&store)).map_and_hold(offset, len)
         })
     }
 
-    pub fn uses_xpmem(&self) -> bool {
-        self.uses_xpmem
+    /// Maps one of its allocations, or finds it mapped.
+    pub fn map_allocation(&self, id: AllocationId, len: usize) -> Result<Mapping> {
+        (self.allocations).get_or_map((id, len), &self.header, || self.map(id.offset(), len))
+    }
+
+    /// Its address space, if `process_vm_*` may be used on it. The first call finds out.
+    pub fn cma(&self) -> Result<AddressSpace> {
+        if self.cma_withdrawn.load(Relaxed) {
+            return Err(Error::Unreachable("process_vm_readv is no longer allowed"));
+        }
+        if let Some(&known) = self.cma.get() {
+            return known;
+        }
+        let outcome = self.probe_cma();
+        tracing::debug!(pid = { self.id.pid }, ?outcome, "probed process_vm_readv");
+        if !outcome.is_err_and(Error::may_pass) {
+            let _ = self.cma.set(outcome);
+        }
+        outcome
     }
 
     /// After a refusal: a process can become non-dumpable, or get a seccomp filter, at any time.
@@ -170,37 +196,67 @@ impl Peer {
         self.cma_withdrawn.store(true, Relaxed);
     }
 
-    fn probe_cma(&self) -> Result<Pid> {
-        if !self.process.settings.cma {
+    fn probe_cma(&self) -> Result<AddressSpace> {
+        if !self.local.settings.cma {
             return Err(Error::Unreachable("UCX_XPSHM_CMA is off"));
         }
         let hidden = Error::Unreachable("it is in a PID namespace that we cannot see into");
-        let pid = self.pid.ok_or(hidden)?;
-        let address = self.header.facts().secret_address;
-        let mut secret = [0; 8];
-        cma::copy(pid, Direction::Get, Span::of_mut(&mut secret), address)?;
-        if u64::from_ne_bytes(secret) != self.id.secret || !self.is_alive() {
-            return Err(hidden);
-        }
-        // A seccomp filter can deny one call and allow the other.
-        cma::copy(pid, Direction::Put, Span::of_mut(&mut secret), address)?;
-        Ok(pid)
+        let space = AddressSpace {
+            pid: self.pid.ok_or(hidden)?,
+            canary: self.facts.canary,
+        };
+        (space.probe(self.id.secret)? && self.is_alive())
+            .then_some(space)
+            .ok_or(hidden)
     }
 
-    /// Access to one of its XPMEM segments. HPE's module allows a process only so many requests in
-    /// its life, so each answer is kept.
+    /// Access to one of its XPMEM segments.
     pub fn permit(&self, segment: u64) -> Option<Permit> {
-        let xpmem = self.process.xpmem.as_ref().ok()?;
+        let xpmem = self.local.xpmem.as_ref()?;
         let mut permits = lock(&self.permits);
+        permits.retain(|(_, it)| !it.as_ref().is_err_and(|when| when.elapsed() > PERMIT_RETRY));
         if let Some((_, permit)) = permits.iter().find(|(id, _)| *id == segment) {
-            return permit.clone();
+            return permit.clone().ok();
         }
         let permit = xpmem.permit(SegmentId(segment as i64));
         tracing::debug!(pid = { self.id.pid }, error = ?permit.as_ref().err(), "asked for an XPMEM permit");
         // Segment ids are reused with pids. If the peer still lives, this one was its own.
         let permit = permit.ok().filter(|_| self.is_alive());
-        permits.push((segment, permit.clone()));
+        permits.push((segment, permit.clone().ok_or_else(Instant::now)));
         permit
+    }
+
+    /// Tells our own peers that from now on our death can harm them: see `ErrorMode`.
+    pub fn before_attaching(&self) {
+        self.local.header.has_attached.store(1, Relaxed);
+    }
+
+    /// What kind of memory a range of its addresses is, at some moment during the call.
+    pub fn describe_pages(&self, range: &Range<u64>) -> Result<Pages> {
+        let queries = &self.header.page_queries;
+        let is_open = |question| matches!(queries.reply_to(question), Reply::NotYet);
+        if self.is_alive() && lock(&self.unanswered).is_some_and(is_open) {
+            return Err(Error::NoAnswer);
+        }
+        let deadline = Instant::now() + PAGE_QUERY_PATIENCE;
+        loop {
+            let question = queries.ask(range);
+            self.wake_service();
+            while is_open(question) && self.is_alive() {
+                if Instant::now() > deadline {
+                    *lock(&self.unanswered) = Some(question);
+                    return Err(Error::NoAnswer);
+                }
+                // Two service threads may be asking each other.
+                self.local.answer_page_queries();
+                std::thread::sleep(Duration::from_micros(20));
+            }
+            match queries.reply_to(question) {
+                Reply::Answer(pages) if pages.hold(range) => return Ok(pages),
+                _ if !self.is_alive() => return Err(Error::PeerGone),
+                _ => {}
+            }
+        }
     }
 
     /// Wakes its service thread, whose socket has the number that no interface has.
@@ -210,24 +266,24 @@ impl Peer {
 
     /// Wakes its interface at an arena offset.
     #[cold]
-    pub fn wake(&self, offset: u64) {
+    pub fn wake(&self, number: u64) {
+        let token = self.id.token;
         if self.shares_network {
-            return self.process.service.wake(Name {
-                token: self.id.token,
-                number: offset,
+            self.local.wakeups.wake(Name { token, number });
+        } else if self.shared_by == SharedBy::Sysv {
+            ring_doorbell(&self.header.doorbell, number);
+        } else {
+            let _ = with_spare(|| {
+                if let Some(relay) = open_relay(self.id, self.facts)? {
+                    let _ = nix::unistd::write(relay.get()?, &number.to_ne_bytes());
+                }
+                Ok(())
             });
-        }
-        if self.shared_by == SharedBy::Sysv {
-            return Doorbell::ring(self.header.bell(), offset);
-        }
-        if let Some(relay) = open_relay(self.id, self.header.facts()) {
-            let _ = nix::unistd::write(relay, &offset.to_ne_bytes());
         }
     }
 }
 
-fn open_relay(id: ProcessId, facts: Facts) -> Option<OwnedFd> {
-    let is_relay =
-        |file: &FileStat| kind(file) == SFlag::S_IFIFO && file.st_ino == facts.relay_inode;
-    open_through_proc(id.pid, facts.relay_fd as i32, is_relay)
+fn open_relay(id: ProcessId, facts: Facts) -> Result<Option<Descriptor>> {
+    let is_relay = |file: &FileStat| file.st_ino == facts.relay_inode;
+    open_through_proc(id.pid, facts.relay_fd as i32, SFlag::S_IFIFO, is_relay)
 }

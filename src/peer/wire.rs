@@ -1,4 +1,4 @@
-//! Addresses and keys, as they travel between processes.
+//! Records, as they travel between processes.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -6,14 +6,14 @@ use crate::error::{Error, Result};
 use crate::hash::mix;
 
 /// Changes with any layout that two processes share. Different versions do not reach each other.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 const MAGIC: [u8; 2] = *b"xs";
 
 /// What a peer needs to find a process's arena.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C, packed)]
 pub struct ProcessId {
-    /// Random, and public: it names the process's sockets.
+    /// Public: it names the process's sockets. See [`OwnerId::new_token`](super::owner::OwnerId::new_token).
     pub token: u64,
     /// Random, and known only from addresses and keys.
     pub secret: u64,
@@ -37,67 +37,8 @@ pub struct Address {
     pub len: u32,
     /// Which of the plugin's interfaces this is: they share a name, and must not be paired.
     pub kind: u32,
-}
-
-/// A range of a process's memory, and the ways to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C, packed)]
-pub struct Key {
-    pub owner: ProcessId,
-    pub slot: u32,
-    pub generation: u32,
-    /// [`rights`] and the constants of [`Key`].
-    pub flags: u32,
-    pub start: u64,
-    pub len: u64,
-    /// The allocation or XPMEM segment that holds the range.
-    pub backing: Backing,
-}
-
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
-)]
-#[repr(C, packed)]
-pub struct Backing {
-    /// An offset in the arena, or a segment's id.
-    pub id: u64,
-    pub start: u64,
-    pub len: u64,
-}
-
-/// What a key lets its holder do.
-pub mod rights {
-    pub const GET: u32 = 1;
-    pub const PUT: u32 = 2;
-    pub const ATOMIC: u32 = 4;
-    pub const ALL: u32 = GET | PUT | ATOMIC;
-}
-
-impl Key {
-    /// The backing is part of the owner's arena.
-    pub const IN_ARENA: u32 = 1 << 8;
-    /// The backing is an XPMEM segment.
-    pub const IN_SEGMENT: u32 = 1 << 9;
-    /// The owner may invalidate the key while it is in use, so writers announce themselves.
-    pub const REVOCABLE: u32 = 1 << 10;
-    /// The owner has found the middle of the range to be in an anonymous page of its own.
-    pub const PRIVATE: u32 = 1 << 11;
-
-    /// Whether the range and its backing make sense together.
-    pub fn is_consistent(&self) -> bool {
-        let Backing { start, len, .. } = self.backing;
-        let backed = self.flags & (Self::IN_ARENA | Self::IN_SEGMENT) != 0;
-        self.start.checked_add(self.len).is_some()
-            && (!backed
-                || start.checked_add(len).is_some() && covers(start, len, self.start, self.len))
-    }
-}
-
-/// Whether the outer range holds the inner one.
-#[inline]
-pub fn covers(outer_start: u64, outer_len: u64, start: u64, len: u64) -> bool {
-    let offset = start.wrapping_sub(outer_start);
-    offset <= outer_len && len <= outer_len - offset
+    /// Random, and also the first word there, since a later interface may get the same offset.
+    pub serial: u64,
 }
 
 /// A record that travels behind a magic number, a version and a checksum.
@@ -130,11 +71,6 @@ impl Record for Address {
     const NAME: &'static str = "address";
 }
 
-impl Record for Key {
-    const TAG: u8 = b'k';
-    const NAME: &'static str = "key";
-}
-
 /// Guards against accidents, not against forgery. The words are mixed side by side, as a key is
 /// checked for every large message.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
@@ -146,15 +82,10 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
     ((sum ^ sum >> 32) as u32).to_ne_bytes()
 }
 
-/// A short hash of any text.
-pub fn digest(text: &[u8]) -> u64 {
-    text.iter()
-        .fold(1, |hash, &byte| mix(hash ^ u64::from(byte)))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rma::key::Key;
 
     fn refuses_all_damage<R: Record + PartialEq + std::fmt::Debug>() {
         let mut random = fastrand::Rng::with_seed(3);
@@ -179,11 +110,5 @@ mod tests {
     fn a_cut_or_flipped_record_is_refused() {
         refuses_all_damage::<Address>();
         refuses_all_damage::<Key>();
-    }
-
-    #[test]
-    fn ranges_do_not_wrap() {
-        assert!(covers(10, 5, 10, 5) && covers(10, 5, 15, 0));
-        assert!(!covers(10, 5, 9, 1) && !covers(10, 5, 11, 5) && !covers(10, 5, 12, u64::MAX));
     }
 }

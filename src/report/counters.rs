@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use crate::runtime::lock;
+use crate::os::fork::PerProcess;
+use crate::sync::lock;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Counter {
@@ -22,25 +23,14 @@ pub enum Counter {
 #[repr(align(64))]
 pub struct Counters([AtomicU64; 6]);
 
-impl Counters {
-    #[inline]
-    pub fn add(&self, counter: Counter, bytes: usize) {
-        let count = &self.0[counter as usize];
-        count.store(count.load(Relaxed).wrapping_add(bytes as u64), Relaxed);
-    }
-}
-
 /// The counts of all interfaces, open or closed.
-#[derive(Default)]
-pub struct Ledger(Mutex<Vec<Arc<Counters>>>);
+static ALL: PerProcess<Mutex<Vec<Arc<Counters>>>> = PerProcess::new();
 
-impl Ledger {
+impl Counters {
     /// Counters that nobody else adds to. They may go on from those of a closed interface.
-    pub fn open(&self) -> Arc<Counters> {
-        let mut all = lock(&self.0);
-        let idle = all
-            .iter_mut()
-            .position(|counters| Arc::get_mut(counters).is_some());
+    pub fn open() -> Arc<Self> {
+        let mut all = lock(ALL.get());
+        let idle = (all.iter_mut()).position(|counters| Arc::get_mut(counters).is_some());
         let index = idle.unwrap_or_else(|| {
             all.push(Arc::default());
             all.len() - 1
@@ -48,10 +38,16 @@ impl Ledger {
         Arc::clone(&all[index])
     }
 
-    pub fn total(&self, counter: Counter) -> u64 {
-        lock(&self.0)
-            .iter()
-            .map(|counters| counters.0[counter as usize].load(Relaxed))
-            .sum()
+    #[inline]
+    pub fn add(&self, counter: Counter, bytes: usize) {
+        let count = &self.0[counter as usize];
+        count.store(count.load(Relaxed).wrapping_add(bytes as u64), Relaxed);
     }
+}
+
+pub fn total(counter: Counter) -> u64 {
+    let all = lock(ALL.get());
+    (all.iter()
+        .map(|counters| counters.0[counter as usize].load(Relaxed)))
+    .sum()
 }

@@ -1,333 +1,191 @@
-//! Reading and writing a peer's memory: the choice of a path, and the copy along it.
+//! Reading and writing a peer's memory, along the path that was chosen.
 
-mod dense;
-mod many;
-
-use std::cell::RefCell;
 use std::sync::Arc;
 
-use nix::sys::resource::Resource;
-use xpmem_shim::Attachment;
-
-pub use crate::cpu::atomic::Operation;
-use crate::cpu::copy;
+use super::context::Context;
+use super::key::rights;
+use super::path::{Chooser, Path, Shape};
+use super::remote_key::{Mappable, RemoteKey, UNMAPPABLE};
+use super::xpmem::{Mapper, pieces};
+use crate::cpu::atomic::{self, Operation};
+use crate::cpu::copy::try_transfer;
 use crate::error::{Error, Result};
-use crate::os::cma;
-pub use crate::os::cma::Direction;
-use crate::os::guard;
-use crate::os::host;
-use crate::peer::wire::rights;
+use crate::os::guard::{self, Cover};
+use crate::peer::allocations::{self, AllocationId};
 use crate::report::counters::{Counter, Counters};
-use crate::rma::attachments::{AttachmentId, Attachments, MAX_TOUCH, WINDOW};
-use crate::rma::key::{Mappable, RemoteKey};
-use crate::rma::reuse::Reuse;
-use crate::runtime::Process;
-use crate::span::Span;
-
-/// openucx's module maps up to this many pages around one that faults.
-const PAGES_AROUND_FAULT: usize = 48;
-const SMALL: usize = 16 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Path {
-    Mapped,
-    Cma,
-}
-
-impl Direction {
-    pub fn right(self) -> u32 {
-        match self {
-            Self::Get => rights::GET,
-            Self::Put => rights::PUT,
-        }
-    }
-
-    pub fn reversed(self) -> Self {
-        match self {
-            Self::Get => Self::Put,
-            Self::Put => Self::Get,
-        }
-    }
-}
-
-/// A copy between local memory and the range of the same length at `remote`.
-#[derive(Clone, Copy)]
-pub struct Transfer<'a> {
-    pub direction: Direction,
-    pub local: Span<'a>,
-    pub remote: u64,
-}
+use crate::span::{Buffer, Direction, Transfer};
 
 /// One interface's means of reaching its peers' memory.
 pub struct Access {
-    pub process: &'static Process,
+    pub context: Arc<Context>,
     pub counters: Arc<Counters>,
-    windows: RefCell<Attachments<Attachment>>,
-    max_windows: usize,
-    reuse: RefCell<Reuse>,
-    demand: RefCell<many::Demand>,
+    pub(super) mapper: Mapper,
+    chooser: Chooser,
+    /// False where our own thread may be the one that copies.
+    calls_programs_handler: bool,
 }
 
 impl Access {
-    pub fn new(process: &'static Process) -> Self {
-        process.open_for_transfers();
-        let settings = &process.settings;
-        // Most of a limited address space is left to the application.
-        let affordable = (host::limit(Resource::RLIMIT_AS) / 16 / WINDOW).max(1);
-        let max_windows = (settings.max_windows as u64).min(affordable) as usize;
-        let margin = PAGES_AROUND_FAULT * host::page_size();
+    pub fn new(context: &Arc<Context>) -> Self {
         Self {
-            process,
-            counters: process.ledger.open(),
-            windows: RefCell::new(Attachments::new(max_windows, settings.max_pinned, margin)),
-            max_windows,
-            reuse: RefCell::default(),
-            demand: RefCell::default(),
+            context: Arc::clone(context),
+            counters: Counters::open(),
+            mapper: Mapper::new(&context.local),
+            chooser: Chooser::default(),
+            calls_programs_handler: true,
         }
     }
 
-    /// The path for a whole transfer, which the key covers.
-    pub fn choose(&self, key: &RemoteKey, transfer: Transfer) -> Path {
-        self.choose_for_range(key, transfer.remote, transfer.local.len())
-    }
-
-    fn choose_for_range(&self, key: &RemoteKey, remote: u64, len: usize) -> Path {
-        match key.mappable {
-            Mappable::Arena(_) => Path::Mapped,
-            Mappable::Segment(_) if key.cma().is_err() || self.window_pays(key, remote, len) => {
-                Path::Mapped
-            }
-            _ => Path::Cma,
+    pub(super) fn for_any_thread(context: &Arc<Context>) -> Self {
+        Self {
+            calls_programs_handler: false,
+            ..Self::new(context)
         }
     }
 
-    /// Notes a transfer of a buffer, and says whether its pages have stayed since the last.
-    pub fn window_pays(&self, key: &RemoteKey, remote: u64, len: usize) -> bool {
-        let is_mapped = |offset| {
-            let probe = |byte: Span| {
-                let before = host::page_faults();
-                copy::copy(Span::of_mut(&mut [0]), byte)?;
-                Ok(host::page_faults() == before)
-            };
-            self.with_mapped(key, remote + offset as u64, 1, probe) == Ok(true)
-        };
-        let is_private = |offset| key.has_private_page(self.process, remote + offset as u64);
-        // A buffer that outgrows the budget would evict its own windows on every pass.
-        (1..=self.process.settings.max_pinned / 2).contains(&len)
-            && (self.reuse.borrow_mut()).is_reused(
-                key.peer.id.token,
-                remote,
-                len,
-                is_mapped,
-                is_private,
-            )
+    pub fn choose(&self, key: &RemoteKey, shape: Shape) -> Path {
+        self.chooser.choose(&self.mapper, key, shape)
     }
 
-    /// Copies `len` bytes at `offset` of a transfer that the key covers.
+    /// Notes a transfer of all of a key's memory, and says whether XPMEM pays for it.
+    pub(super) fn is_reused(&self, key: &RemoteKey) -> bool {
+        (self.chooser).is_reused(&self.mapper, key, key.wire.start, key.wire.len as usize)
+    }
+
+    /// Detaches from peers that have died.
+    pub fn tidy(&self) {
+        self.mapper.forget_dead(&self.context.directory);
+    }
+
+    /// A short transfer, with all of the key's checks and without the peer's help.
+    pub fn copy_alone(&self, key: &RemoteKey, transfer: Transfer) -> Result<()> {
+        key.allows(
+            transfer.remote,
+            transfer.len(),
+            transfer.direction().right(),
+        )?;
+        let path = self.choose(key, Shape::Short(transfer));
+        self.copy(key, path, transfer, 0..transfer.len())
+    }
+
+    /// Copies a range of offsets of a transfer that the key covers.
     pub fn copy(
         &self,
         key: &RemoteKey,
         path: Path,
-        transfer: Transfer,
-        offset: usize,
-        len: usize,
+        whole: Transfer,
+        range: std::ops::Range<usize>,
     ) -> Result<()> {
-        let Transfer {
-            direction,
-            local,
-            remote,
-        } = transfer;
-        let part = Transfer {
-            direction,
-            local: local.part(offset, len),
-            remote: remote + offset as u64,
-        };
-        let along = |path| match path {
-            Path::Mapped => self.copy_mapped(key, part, local.len()),
-            Path::Cma => self.copy_by_cma(key, part),
-        };
-        self.while_valid(key, direction, || {
-            self.or_other_path(key, remote, path, along)
+        let part = whole.part(range.start, range.len());
+        self.attempt(key, path, whole.remote, [part.local], |path| {
+            let _cover = (path != Path::Cma).then(Cover::renew);
+            self.copy_along(key, path, part, whole.len())
         })
     }
 
-    /// Runs a copy of the buffer at `remote` along `path`, and along the other if that is refused.
-    fn or_other_path(
+    /// Applies an operation to a word of `width` bytes, and returns its old value.
+    pub fn atomic(
         &self,
         key: &RemoteKey,
-        remote: u64,
+        (remote, width): (u64, usize),
+        operation: Operation,
+        operand: u64,
+    ) -> Result<u64> {
+        key.allows(remote, width, rights::ATOMIC)?;
+        if !remote.is_multiple_of(width as u64) {
+            return Err(Error::Invalid(
+                "an atomic operation needs an aligned address",
+            ));
+        }
+        let apply = |word| atomic::apply(word, operation, operand);
+        if let Some(word) = key.in_arena(remote, width) {
+            return apply(word).inspect(|_| self.counters.add(Counter::Memfd, width));
+        }
+        let _cover = Cover::renew();
+        (self.mapper.lend(key, (remote, width), true, |word| {
+            atomic::apply(word, operation, operand)
+        }))
+        .inspect(|_| self.counters.add(Counter::Xpmem, width))
+        .map_err(|error| blame(key, error))
+    }
+
+    /// Runs a copy of the buffer at `remote`, so that it writes only while the key is valid, and reads
+    /// fail if that has ended. It is run again if another path, or the program's own handler, may help.
+    pub(super) fn attempt<'a>(
+        &self,
+        key: &RemoteKey,
         path: Path,
-        along: impl Fn(Path) -> Result<()>,
+        remote: u64,
+        locals: impl IntoIterator<Item = Buffer<'a>> + Clone,
+        copy: impl Fn(Path) -> Result<()>,
     ) -> Result<()> {
+        let is_put =
+            (locals.clone().into_iter()).next().map(Buffer::direction) == Some(Direction::Put);
+        let (local, peer) = (&self.context.local, &key.peer);
+        let while_valid = |path| {
+            let _announcement = (is_put && key.is_revocable())
+                .then(|| (peer.header.writers).announce(key.wire.slot, peer.us, local.id.token));
+            key.is_valid()?;
+            let outcome = copy(path).map_err(|error| blame(key, error));
+            let after = key.is_valid().inspect_err(|_| clear_if_freed(key));
+            // The owner may take a put's bytes as its sign to finish, and be gone by now.
+            outcome.and(if is_put { Ok(()) } else { after })
+        };
+        let open_all = || {
+            let opened = locals.clone().into_iter().map(guard::let_program_open);
+            self.calls_programs_handler && opened.fold(false, |any, this| any | this)
+        };
+        let along = |path| match while_valid(path) {
+            Err(Error::Fault) if open_all() => while_valid(path),
+            outcome => outcome,
+        };
         along(path).or_else(|error| {
             if !matches!(key.mappable, Mappable::Segment(_)) {
                 return Err(error);
             }
-            self.reuse.borrow_mut().forget(key.peer.id.token, remote);
-            // Either can be refused where the other works. But a fault that the kernel found is
-            // final: a window would write even to read-only pages.
+            self.chooser.forget(key, remote);
+            // Either can be refused where the other works. But a fault that the kernel found is final.
             match (path, error) {
-                (Path::Mapped, _) if key.cma().is_ok() => along(Path::Cma),
-                (Path::Cma, Error::System(..) | Error::Unreachable(_)) => along(Path::Mapped),
+                (Path::Xpmem, _) if key.cma().is_ok() => along(Path::Cma),
+                (Path::Cma, Error::System(..) | Error::Unreachable(_)) => along(Path::Xpmem),
                 _ => Err(error),
             }
         })
     }
 
-    /// A whole transfer, with all of the key's checks and without the peer's help.
-    #[inline(always)]
-    pub fn copy_alone(&self, key: &RemoteKey, transfer: Transfer) -> Result<()> {
-        let Transfer {
-            direction,
-            local,
-            remote,
-        } = transfer;
-        key.allows(remote, local.len(), direction.right())?;
-        // A revocation must be able to see the copy.
-        let unwatched = || key.in_arena(remote, local.len());
-        let Some(mapped) = (!key.is_revocable()).then(unwatched).flatten() else {
-            // A few page faults cost no more than a system call, and come only once.
-            let is_small = local.len() <= SMALL && matches!(key.mappable, Mappable::Segment(_));
-            let path = if is_small {
-                Path::Mapped
-            } else {
-                self.choose(key, transfer)
-            };
-            return self.copy(key, path, transfer, 0, local.len());
-        };
-        copy_between(direction, local, mapped, local.len())?;
-        self.counters.add(Counter::Memfd, local.len());
-        Ok(())
-    }
-
-    /// Applies an operation to a word of `width` bytes, and returns its old value.
-    #[inline(always)]
-    pub fn atomic(
+    /// One part of a transfer of `total` bytes. For a mapped path, the caller holds the guard's cover.
+    pub(super) fn copy_along(
         &self,
         key: &RemoteKey,
-        remote: u64,
-        width: usize,
-        operation: Operation,
-        operand: u64,
-    ) -> Result<u64> {
-        key.allows(remote, width, rights::ATOMIC)?;
-        let apply = |word: Span| crate::cpu::atomic::apply(word, operation, operand);
-        let (old, counter) = match key.in_arena(remote, width) {
-            Some(word) => (apply(word)?, Counter::Memfd),
-            None if !remote.is_multiple_of(width as u64) => {
-                return Err(Error::Invalid(
-                    "an atomic operation needs an aligned address",
-                ));
-            }
-            None => (
-                self.with_mapped(key, remote, width, apply)
-                    .map_err(|error| blame(key, error))?,
-                Counter::Xpmem,
-            ),
-        };
-        self.counters.add(counter, width);
-        Ok(old)
-    }
-
-    /// Runs a copy so that it writes only while the key is valid, and reads fail if it has ended.
-    fn while_valid(
-        &self,
-        key: &RemoteKey,
-        direction: Direction,
-        copy: impl FnOnce() -> Result<()>,
+        path: Path,
+        part: Transfer,
+        total: usize,
     ) -> Result<()> {
-        let _notice = (direction == Direction::Put).then(|| key.announce_write(self.process));
-        key.is_valid()?;
-        copy().map_err(|error| blame(key, error))?;
-        match direction {
-            Direction::Get => key.is_valid(),
-            // The owner may take the bytes as its sign to finish, and be gone by now.
-            Direction::Put => Ok(()),
+        let Transfer { local, remote } = part;
+        match path {
+            Path::Arena => {
+                let mapped = key.in_arena(remote, part.len()).ok_or(UNMAPPABLE)?;
+                try_transfer(local, mapped, total)?;
+            }
+            Path::Xpmem => pieces(key, remote, part.len()).try_for_each(|(offset, len)| {
+                let (piece, writes) = (part.part(offset, len), part.direction() == Direction::Put);
+                (self.mapper).lend(key, (piece.remote, len), writes, |mapped| {
+                    try_transfer(piece.local, mapped, total)
+                })
+            })?,
+            Path::Cma => (key.cma()?.copy(part)).map_err(|error| note_refusal(key, error))?,
         }
-    }
-
-    fn copy_by_cma(&self, key: &RemoteKey, part: Transfer) -> Result<()> {
-        cma::copy(key.cma()?, part.direction, part.local, part.remote)
-            .map_err(|error| refused(key, error))?;
-        self.counters.add(Counter::Cma, part.local.len());
+        self.count(path, part.len());
         Ok(())
     }
 
-    fn copy_mapped(&self, key: &RemoteKey, part: Transfer, total: usize) -> Result<()> {
-        let Transfer {
-            direction,
-            local,
-            remote,
-        } = part;
-        if let Some(mapped) = key.in_arena(remote, local.len()) {
-            copy_between(direction, local, mapped, total)?;
-            self.counters.add(Counter::Memfd, local.len());
-            return Ok(());
-        }
-        let mut done = 0;
-        while done < local.len() {
-            let at = remote + done as u64;
-            let to_window_end = WINDOW - (at - key.wire.backing.start) % WINDOW;
-            let len = (local.len() - done)
-                .min(MAX_TOUCH)
-                .min(to_window_end as usize);
-            self.with_mapped(key, at, len, |mapped| {
-                copy_between(direction, local.part(done, len), mapped, total)
-            })?;
-            done += len;
-        }
-        self.counters.add(Counter::Xpmem, local.len());
-        Ok(())
-    }
-
-    /// Lends a covered range that lies within one window.
-    #[inline]
-    fn with_mapped<T>(
-        &self,
-        key: &RemoteKey,
-        address: u64,
-        len: usize,
-        work: impl FnOnce(Span) -> Result<T>,
-    ) -> Result<T> {
-        let unmappable = Error::Unreachable("its memory cannot be mapped");
-        let Mappable::Segment(permit) = &key.mappable else {
-            return Err(unmappable);
+    pub(super) fn count(&self, path: Path, bytes: usize) {
+        let counter = match path {
+            Path::Arena => Counter::Memfd,
+            Path::Xpmem => Counter::Xpmem,
+            Path::Cma => Counter::Cma,
         };
-        let segment = key.wire.backing;
-        let (index, offset) = (
-            (address - segment.start) / WINDOW,
-            (address - segment.start) % WINDOW,
-        );
-        let id = AttachmentId {
-            owner: key.peer.id.token,
-            segment: segment.id,
-            index,
-        };
-        let attach = || {
-            guard::install();
-            let start = index * WINDOW;
-            permit
-                .attach(start as usize, WINDOW.min(segment.len - start) as usize)
-                .ok()
-        };
-        let mut windows = self.windows.borrow_mut();
-        let window = Span::of_attachment(
-            windows
-                .touch(id, offset as usize, len, attach)
-                .ok_or(unmappable)?,
-        );
-        if offset as usize + len > window.len() {
-            return Err(Error::Malformed("key"));
-        }
-        work(window.part(offset as usize, len))
-    }
-}
-
-#[inline(always)]
-fn copy_between(direction: Direction, local: Span, mapped: Span, total: usize) -> Result<()> {
-    match direction {
-        Direction::Get => copy::copy_part(local, mapped, total),
-        Direction::Put => copy::copy_part(mapped, local, total),
+        self.counters.add(counter, bytes);
     }
 }
 
@@ -338,7 +196,14 @@ fn blame(key: &RemoteKey, error: Error) -> Error {
 }
 
 #[cold]
-fn refused(key: &RemoteKey, error: Error) -> Error {
+fn clear_if_freed(key: &RemoteKey) {
+    if let Mappable::Arena(mapping) = &key.mappable {
+        allocations::clear_if_freed(AllocationId(key.wire.backing.id), mapping, &key.peer.header);
+    }
+}
+
+#[cold]
+pub(super) fn note_refusal(key: &RemoteKey, error: Error) -> Error {
     if let Error::System(_, nix::Error::EPERM | nix::Error::ENOSYS | nix::Error::EACCES) = error {
         key.peer.withdraw_cma();
     }

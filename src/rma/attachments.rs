@@ -1,16 +1,15 @@
-//! The cache of XPMEM windows, bounded in number and in pinned bytes.
+//! The cache of XPMEM attachments, bounded in number and in pinned bytes.
 //!
-//! A window follows its owner's addresses, so nothing here is invalidated (but see `reuse`).
-//! But a page that was
+//! An attachment follows its owner's addresses, so nothing here is invalidated. But a page that was
 //! touched through it stays pinned until it is detached, so touches are counted.
 
 use crate::hash::mix;
 
 /// Attachments are aligned to their size, within a segment.
-pub const WINDOW: u64 = 32 << 20;
+pub const ATTACHMENT_BYTES: u64 = 32 << 20;
 /// The longest range that may be asked for at once. With its margins it fits the least budget.
 pub const MAX_TOUCH: usize = 2 << 20;
-const GRANULE: usize = WINDOW as usize / 128;
+const GRANULE: usize = ATTACHMENT_BYTES as usize / 128;
 const HINTS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +20,7 @@ pub struct AttachmentId {
     pub index: u64,
 }
 
-struct Window<A> {
+struct Entry<A> {
     id: AttachmentId,
     attachment: A,
     /// A bit for each granule that may have pinned pages.
@@ -31,10 +30,10 @@ struct Window<A> {
 
 /// `A` is an attachment, which detaches when dropped.
 pub struct Attachments<A> {
-    windows: Vec<Window<A>>,
-    /// Where a window with this hash was last found.
+    entries: Vec<Entry<A>>,
+    /// Where an attachment with this hash was last found.
     hints: [u16; HINTS],
-    max_windows: usize,
+    max_attachments: usize,
     max_granules: usize,
     /// How far from a touch the module may pin pages.
     margin: usize,
@@ -43,11 +42,11 @@ pub struct Attachments<A> {
 }
 
 impl<A> Attachments<A> {
-    pub fn new(max_windows: usize, max_pinned: usize, margin: usize) -> Self {
+    pub fn new(max_attachments: usize, max_pinned: usize, margin: usize) -> Self {
         Self {
-            windows: Vec::new(),
+            entries: Vec::new(),
             hints: [0; HINTS],
-            max_windows,
+            max_attachments,
             max_granules: max_pinned / GRANULE,
             margin,
             granules: 0,
@@ -55,8 +54,8 @@ impl<A> Attachments<A> {
         }
     }
 
-    /// The window through which `len` bytes at `offset` are about to be touched. If attaching fails
-    /// it is tried once more with all other windows gone, as address space may be what is short.
+    /// The attachment through which `len` bytes at `offset` are about to be touched. If attaching fails
+    /// it is tried once more with all other attachments gone, as address space may be what is short.
     #[inline]
     pub fn touch(
         &mut self,
@@ -71,17 +70,17 @@ impl<A> Attachments<A> {
         let hint = mix(id.owner ^ id.segment ^ id.index) as usize % HINTS;
         let mut place = usize::from(self.hints[hint]);
         if !self
-            .windows
+            .entries
             .get(place)
-            .is_some_and(|window| window.id == id && wanted & !window.touched == 0)
+            .is_some_and(|entry| entry.id == id && wanted & !entry.touched == 0)
         {
             place = self.admit(id, wanted, attach)?;
             self.hints[hint] = place as u16;
         }
         self.clock += 1;
-        let window = &mut self.windows[place];
-        window.last_use = self.clock;
-        Some(&window.attachment)
+        let entry = &mut self.entries[place];
+        entry.last_use = self.clock;
+        Some(&entry.attachment)
     }
 
     #[cold]
@@ -92,14 +91,14 @@ impl<A> Attachments<A> {
         attach: impl Fn() -> Option<A>,
     ) -> Option<usize> {
         let found = loop {
-            let found = self.windows.iter().position(|window| window.id == id);
-            let touched = found.map_or(0, |place| self.windows[place].touched);
+            let found = self.entries.iter().position(|entry| entry.id == id);
+            let touched = found.map_or(0, |place| self.entries[place].touched);
             let fits = self.granules + (wanted & !touched).count_ones() as usize
                 <= self.max_granules
-                && (found.is_some() || self.windows.len() < self.max_windows);
-            // The wanted window goes last, and then only to shed what it has pinned.
-            let age = |place: &usize| (Some(*place) == found, self.windows[*place].last_use);
-            match (0..self.windows.len()).min_by_key(age).filter(|_| !fits) {
+                && (found.is_some() || self.entries.len() < self.max_attachments);
+            // The wanted attachment goes last, and then only to shed what it has pinned.
+            let age = |place: &usize| (Some(*place) == found, self.entries[*place].last_use);
+            match (0..self.entries.len()).min_by_key(age).filter(|_| !fits) {
                 Some(oldest) => self.evict(oldest),
                 None => break found,
             }
@@ -108,27 +107,33 @@ impl<A> Attachments<A> {
             Some(place) => place,
             None => {
                 let attachment = attach().or_else(|| {
-                    self.windows.clear();
+                    self.entries.clear();
                     self.granules = 0;
                     attach()
                 })?;
-                self.windows.push(Window {
+                self.entries.push(Entry {
                     id,
                     attachment,
                     touched: 0,
                     last_use: 0,
                 });
-                self.windows.len() - 1
+                self.entries.len() - 1
             }
         };
-        let window = &mut self.windows[place];
-        self.granules += (wanted & !window.touched).count_ones() as usize;
-        window.touched |= wanted;
+        let entry = &mut self.entries[place];
+        self.granules += (wanted & !entry.touched).count_ones() as usize;
+        entry.touched |= wanted;
         Some(place)
     }
 
+    pub fn retain(&mut self, keep: impl Fn(AttachmentId) -> bool) {
+        while let Some(place) = self.entries.iter().position(|entry| !keep(entry.id)) {
+            self.evict(place);
+        }
+    }
+
     fn evict(&mut self, place: usize) {
-        self.granules -= self.windows.swap_remove(place).touched.count_ones() as usize;
+        self.granules -= self.entries.swap_remove(place).touched.count_ones() as usize;
     }
 }
 
@@ -158,29 +163,29 @@ mod tests {
     }
 
     #[test]
-    fn windows_and_pinned_bytes_stay_within_their_bounds() {
+    fn attachments_and_pinned_bytes_stay_within_their_bounds() {
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (max_windows, max_pinned) = (random.usize(1..12), random.usize(8..64) << 20);
-            let mut windows = Attachments::new(max_windows, max_pinned, MARGIN);
+            let (max_attachments, max_pinned) = (random.usize(1..12), random.usize(8..64) << 20);
+            let mut cache = Attachments::new(max_attachments, max_pinned, MARGIN);
             let attached = RefCell::new(Vec::new());
             for _ in 0..300 {
                 let id = id(random.u64(..16));
                 let longest = MAX_TOUCH >> random.usize(..16);
                 let len = random.usize(1..=longest);
-                let offset = random.usize(..=WINDOW as usize - len);
+                let offset = random.usize(..=ATTACHMENT_BYTES as usize - len);
                 let attach = || {
-                    let window = Rc::new(StandIn {
+                    let entry = Rc::new(StandIn {
                         id,
                         pinned: RefCell::default(),
                     });
-                    attached.borrow_mut().push(Rc::downgrade(&window));
-                    Some(window)
+                    attached.borrow_mut().push(Rc::downgrade(&entry));
+                    Some(entry)
                 };
-                let window = windows.touch(id, offset, len, attach).unwrap();
-                assert_eq!(window.id, id);
-                let end = (offset + len + MARGIN).min(WINDOW as usize);
-                window
+                let entry = cache.touch(id, offset, len, attach).unwrap();
+                assert_eq!(entry.id, id);
+                let end = (offset + len + MARGIN).min(ATTACHMENT_BYTES as usize);
+                entry
                     .pinned
                     .borrow_mut()
                     .extend(offset.saturating_sub(MARGIN) / PAGE..end.div_ceil(PAGE));
@@ -188,14 +193,14 @@ mod tests {
                 let live: Vec<_> = attached
                     .borrow()
                     .iter()
-                    .filter_map(|window| window.upgrade())
+                    .filter_map(|entry| entry.upgrade())
                     .collect();
                 let pinned: usize = live
                     .iter()
-                    .map(|window| window.pinned.borrow().len() * PAGE)
+                    .map(|entry| entry.pinned.borrow().len() * PAGE)
                     .sum();
                 assert!(
-                    live.len() <= max_windows && pinned <= max_pinned,
+                    live.len() <= max_attachments && pinned <= max_pinned,
                     "seed {seed}"
                 );
             }
@@ -203,11 +208,11 @@ mod tests {
     }
 
     #[test]
-    fn the_least_recently_used_window_goes_first() {
-        let mut windows = Attachments::new(2, usize::MAX, 0);
+    fn the_least_recently_used_attachment_goes_first() {
+        let mut cache = Attachments::new(2, usize::MAX, 0);
         let attaches = RefCell::new(Vec::new());
         for index in [1, 2, 1, 3, 1, 2] {
-            windows.touch(id(index), 0, 1, || {
+            cache.touch(id(index), 0, 1, || {
                 attaches.borrow_mut().push(index);
                 Some(())
             });
@@ -217,13 +222,13 @@ mod tests {
 
     #[test]
     fn a_failed_attach_is_retried_with_the_cache_empty() {
-        let mut windows = Attachments::new(8, usize::MAX, 0);
+        let mut cache = Attachments::new(8, usize::MAX, 0);
         let space = Rc::new(());
         let attach = || (Rc::strong_count(&space) < 3).then(|| Rc::clone(&space));
         for index in 0..5 {
-            assert!(windows.touch(id(index), 0, 1, attach).is_some());
+            assert!(cache.touch(id(index), 0, 1, attach).is_some());
         }
-        assert!(windows.touch(id(9), 0, 1, || None).is_none());
-        assert_eq!((windows.windows.len(), windows.granules), (0, 0));
+        assert!(cache.touch(id(9), 0, 1, || None).is_none());
+        assert_eq!((cache.entries.len(), cache.granules), (0, 0));
     }
 }

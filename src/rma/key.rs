@@ -1,235 +1,94 @@
-//! A peer's key, checked and ready for use.
+//! Keys, as they travel between processes.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::{Arc, OnceLock};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use nix::unistd::Pid;
-use xpmem_shim::{Attachment, Permit};
-
-use crate::error::{Error, Result};
-use crate::os::host::page_size;
 use crate::os::pages;
-use crate::peer::header::{Notice, SLOTS};
-use crate::peer::remote::Peer;
-use crate::peer::wire::{Key, covers};
-use crate::rma::direct::Direct;
-use crate::rma::registry::NO_SLOT;
-use crate::runtime::Process;
-use crate::shm::mapping::Mapping;
-use crate::span::Span;
+use crate::peer::wire::{ProcessId, Record};
+use crate::span::{Direction, covers};
 
-/// How a key's memory can be mapped.
-#[derive(Clone)]
-pub enum Mappable {
-    Arena(Arc<Mapping>),
-    Segment(Permit),
-    No,
+/// A range of a process's memory, and the ways to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+pub struct Key {
+    pub owner: ProcessId,
+    pub slot: u32,
+    pub generation: u32,
+    /// [`rights`] and the constants of [`Key`].
+    pub flags: u32,
+    pub start: u64,
+    pub len: u64,
+    /// The allocation or XPMEM segment that holds the range.
+    pub backing: Backing,
 }
 
-/// Whether this process must outlive the key's owner.
-///
-/// `process_vm_*` holds the owner's address space. If the owner dies meanwhile, it is the caller that
-/// closes its XPMEM windows, and most modules answer that with SIGKILL.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ErrorMode {
-    /// Those calls are kept from owners that use XPMEM.
-    PeerFailure,
-    None,
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
+#[repr(C, packed)]
+pub struct Backing {
+    /// An [`AllocationId`](crate::peer::allocations::AllocationId), or an XPMEM segment's id.
+    pub id: u64,
+    pub start: u64,
+    pub len: u64,
 }
 
-#[derive(Clone)]
-pub struct RemoteKey {
-    direct: Option<Direct>,
-    pub wire: Key,
-    pub peer: Arc<Peer>,
-    pub mappable: Mappable,
-    caution: ErrorMode,
-    /// The attachment behind [`Self::pointer`].
-    attached: OnceLock<Arc<Attachment>>,
+/// What a key lets its holder do.
+pub mod rights {
+    pub const GET: u32 = 1;
+    pub const PUT: u32 = 2;
+    pub const ATOMIC: u32 = 4;
+    pub const ALL: u32 = GET | PUT | ATOMIC;
 }
 
-impl RemoteKey {
-    /// Fails with [`Error::Unreachable`] if no path serves the key.
-    pub fn open(process: &'static Process, wire: Key, caution: ErrorMode) -> Result<Self> {
-        if wire.slot == NO_SLOT {
-            return Err(Error::Unreachable("its table of registrations is full"));
-        }
-        // A free slot holds generation 0.
-        if wire.slot >= SLOTS || wire.generation == 0 {
-            return Err(Error::Malformed("key"));
-        }
-        let mut key = Self::open_lent(process, wire, caution)?;
-        if let Mappable::Arena(mapping) = &key.mappable
-            && !key.is_revocable()
-        {
-            key.direct = Some(Direct::new(&wire, mapping, &key.peer));
-        }
-        Ok(key)
-    }
+impl Key {
+    /// The backing is part of the owner's arena.
+    pub const IN_ARENA: u32 = 1 << 8;
+    /// The backing is an XPMEM segment.
+    pub const IN_SEGMENT: u32 = 1 << 9;
+    /// The owner may invalidate the key while it is in use, so writers announce themselves.
+    pub const REVOCABLE: u32 = 1 << 10;
+    /// The range was writable when the key was made. That counts only while its owner is stopped.
+    pub const WRITABLE: u32 = 1 << 11;
+    /// The slot of a registration that found the table full, and of a buffer that is only lent.
+    pub const NO_SLOT: u32 = u32::MAX;
 
-    /// As [`Self::open`], for a buffer that its owner keeps alive without a registration.
-    pub(crate) fn open_lent(
-        process: &'static Process,
-        wire: Key,
-        caution: ErrorMode,
-    ) -> Result<Self> {
-        if !wire.is_consistent() {
-            return Err(Error::Malformed("key"));
-        }
-        let peer = process.directory.find(process, wire.owner)?;
-        let mappable = if wire.flags & Key::IN_ARENA != 0 {
-            match peer.map_allocation(wire.backing) {
-                Err(malformed @ Error::Malformed(_)) => return Err(malformed),
-                mapped => mapped.map_or(Mappable::No, Mappable::Arena),
-            }
-        } else if wire.flags & Key::IN_SEGMENT != 0 {
-            peer.permit(wire.backing.id)
-                .map_or(Mappable::No, Mappable::Segment)
-        } else {
-            Mappable::No
+    /// Notes whether the range is writable. Returns whether XPMEM can keep its pages, and write them if
+    /// the key allows that. It reads a long list.
+    pub fn check_pages(&mut self) -> bool {
+        let Ok(pages) = pages::describe(self.start..self.start + self.len) else {
+            return false;
         };
-        let key = Self {
-            direct: None,
-            wire,
-            peer,
-            mappable,
-            caution,
-            attached: OnceLock::new(),
-        };
-        if matches!(key.mappable, Mappable::No) && key.cma().is_err() {
-            return Err(Error::Unreachable(
-                "neither a mapping nor process_vm_readv is allowed",
-            ));
-        }
-        Ok(key)
+        self.flags |= if pages.writable { Self::WRITABLE } else { 0 };
+        pages.private && (pages.writable || self.flags & (rights::PUT | rights::ATOMIC) == 0)
     }
 
-    /// The owner's pid, if `process_vm_*` may be used on it.
-    pub fn cma(&self) -> Result<Pid> {
-        if self.shuns_cma() {
-            return Err(Error::Unreachable(
-                "its death in process_vm_readv could be ours",
-            ));
-        }
-        self.peer.cma()
+    /// Whether the range and its backing make sense together.
+    pub fn is_consistent(&self) -> bool {
+        let Backing { start, len, .. } = self.backing;
+        let backed = self.flags & (Self::IN_ARENA | Self::IN_SEGMENT) != 0;
+        self.start.checked_add(self.len).is_some()
+            && (!backed
+                || start.checked_add(len).is_some() && covers(start, len, self.start, self.len))
     }
+}
 
-    pub fn shuns_cma(&self) -> bool {
-        self.caution == ErrorMode::PeerFailure && self.peer.uses_xpmem()
-    }
+impl Record for Key {
+    const TAG: u8 = b'k';
+    const NAME: &'static str = "key";
+}
 
-    /// Whether it is [`ErrorMode`], and not a setting, that keeps us from `process_vm_*`.
-    pub fn forgoes_cma(&self, process: &Process) -> bool {
-        self.shuns_cma() && process.settings.cma
-    }
-
-    /// Whether that leaves windows as the one way to the memory.
-    pub fn has_only_windows(&self, process: &Process) -> bool {
-        matches!(self.mappable, Mappable::Segment(_)) && self.forgoes_cma(process)
-    }
-
-    pub fn is_revocable(&self) -> bool {
-        self.wire.flags & Key::REVOCABLE != 0
-    }
-
-    /// Whether a page of the owner's is known to be anonymous, and its own.
-    pub(crate) fn has_private_page(&self, process: &Process, address: u64) -> bool {
-        // Asking /proc would hold its address space too.
-        if self.shuns_cma() {
-            return self.wire.flags & Key::PRIVATE != 0;
-        }
-        let proc_is_ours = process.header.facts().proc_view != 0;
-        proc_is_ours && self.cma().is_ok_and(|pid| pages::is_private(pid, address))
-    }
-
-    /// Whether the key covers a range, grants a right, and is still valid.
-    #[inline(always)]
-    pub fn allows(&self, address: u64, len: usize, right: u32) -> Result<()> {
-        self.covers(address, len, right)?;
-        self.is_valid()
-    }
-
-    #[inline(always)]
-    pub fn covers(&self, address: u64, len: usize, right: u32) -> Result<()> {
-        if !covers(self.wire.start, self.wire.len, address, len as u64) {
-            return Err(Error::OutOfRange);
-        }
-        if self.wire.flags & right == 0 {
-            return Err(Error::Forbidden);
-        }
-        Ok(())
-    }
-
-    /// Asked after a read, it says whether the bytes can be trusted.
-    #[inline(always)]
-    pub fn is_valid(&self) -> Result<()> {
-        // Orders the reads of a copy before those below.
-        std::sync::atomic::fence(Acquire);
-        let Key {
-            slot, generation, ..
-        } = self.wire;
-        if !self.peer.is_alive() {
-            Err(Error::PeerGone)
-        } else if slot != NO_SLOT && self.peer.header.generation(slot).load(Relaxed) != generation {
-            Err(Error::StaleKey)
-        } else {
-            Ok(())
+impl Direction {
+    pub fn right(self) -> u32 {
+        match self {
+            Self::Get => rights::GET,
+            Self::Put => rights::PUT,
         }
     }
 
-    /// Holds off the owner's revocation, if it may revoke. Check the key's validity afterwards.
-    pub(crate) fn announce_write(&self, process: &Process) -> Option<Notice<'_>> {
-        let header = &self.peer.header;
-        self.is_revocable().then(|| {
-            header.announce_write(self.wire.slot, self.peer.our_owner_id, process.id.token)
-        })
-    }
-
-    /// Makes [`Self::direct`] find nothing.
-    pub fn forgo_direct(&mut self) {
-        self.direct = None;
-    }
-
-    /// A range in our own address space, if it is in the peer's arena and the key allows its use.
-    #[inline(always)]
-    pub fn direct(&self, address: u64, len: usize, right: u32) -> Option<Span<'_>> {
-        self.direct.as_ref()?.reach(address, len, right)
-    }
-
-    /// A covered range in our own address space, if it is in the peer's arena.
-    #[inline(always)]
-    pub fn in_arena(&self, address: u64, len: usize) -> Option<Span<'_>> {
-        let Mappable::Arena(mapping) = &self.mappable else {
-            return None;
-        };
-        Some(
-            mapping
-                .span()
-                .part((address - self.wire.backing.start) as usize, len),
-        )
-    }
-
-    /// A pointer for the application's own loads and stores, good for as long as the key.
-    pub fn pointer(&self, address: u64) -> Result<*mut u8> {
-        self.allows(address, 1, crate::peer::wire::rights::ALL)?;
-        if let Some(span) = self.in_arena(address, 1) {
-            return Ok(span.as_ptr());
+    pub fn reversed(self) -> Self {
+        match self {
+            Self::Get => Self::Put,
+            Self::Put => Self::Get,
         }
-        let unmappable = Error::Unreachable("its memory cannot be mapped");
-        let Mappable::Segment(permit) = &self.mappable else {
-            return Err(unmappable);
-        };
-        let offset = (self.wire.start - self.wire.backing.start) as usize;
-        let first = offset - offset % page_size();
-        let attachment = match self.attached.get() {
-            Some(attachment) => attachment,
-            None => {
-                let len = (offset + self.wire.len as usize - first).next_multiple_of(page_size());
-                let attachment = permit.attach(first, len).map_err(|_| unmappable)?;
-                self.attached.get_or_init(|| Arc::new(attachment))
-            }
-        };
-        let place = (address - self.wire.backing.start) as usize - first;
-        Ok(Span::of_attachment(attachment).part(place, 1).as_ptr())
     }
 }

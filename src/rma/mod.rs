@@ -1,9 +1,14 @@
-//! One-sided transfers: keys, the choice of a path, and cooperative copy.
+//! One-sided transfers: keys, the paths to a peer's memory, and cooperative copy.
 
 pub mod access;
-pub mod attachments;
+mod attachments;
+pub mod context;
 pub mod cooperate;
-pub mod direct;
+mod dense;
 pub mod key;
+pub mod many;
+pub mod path;
 pub mod registry;
-pub mod reuse;
+pub mod remote_key;
+mod reuse;
+mod xpmem;

@@ -1,22 +1,24 @@
 //! The memory that this process lets its peers use.
+#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use super::key::{Backing, Key};
 use crate::error::{Error, Result};
-use crate::os::pages;
+use crate::peer::allocations::AllocationId;
 use crate::peer::header::SLOTS;
-use crate::peer::wire::{Backing, Key, covers};
-use crate::runtime::{Block, Process, lock};
-use crate::shm::mapping::Mapping;
-use crate::span::Span;
+use crate::peer::local::Local;
+use crate::shm::arena::Block;
+use crate::span::{Buffer, Direction, SpanMut, covers};
+use crate::sync::lock;
 
-/// The slot of a registration that found the table full, and of a buffer that is only lent.
-pub const NO_SLOT: u32 = u32::MAX;
-
-#[derive(Default)]
-pub struct Registry(Mutex<Table>);
+pub struct Registry {
+    local: Arc<Local>,
+    table: Mutex<Table>,
+}
 
 #[derive(Default)]
 struct Table {
@@ -28,41 +30,59 @@ struct Table {
 
 #[derive(Default)]
 struct Entry {
-    live: Option<(Region, u32)>,
+    /// The memory and its rights.
+    live: Option<(SpanMut<'static>, u32)>,
     generation: u32,
     /// Threads of this process that are copying within it for a peer.
     pins: u32,
 }
 
-#[derive(Clone, Copy)]
-struct Region(Span<'static>);
-
-// SAFETY: a span is only an address and a length, and its promise is made for the whole process.
-#[allow(unsafe_code)]
-unsafe impl Send for Region {}
-
 /// Memory that peers may use until this is dropped.
 pub struct Registration {
-    process: &'static Process,
+    registry: Arc<Registry>,
     start: u64,
     len: u64,
     rights: u32,
     slot: u32,
     generation: u32,
-    allocation: Option<(Block, Mapping)>,
 }
 
-impl Registration {
-    /// `memory` need last only as long as the registration.
-    pub fn new(process: &'static Process, memory: Span<'static>, rights: u32) -> Result<Self> {
-        let (start, len) = (memory.address(), memory.len() as u64);
-        if start.checked_add(len).is_none() {
+/// Zeroed memory that peers can map, once it is registered.
+pub struct Allocation {
+    /// By its end, peers learn that they can unmap the memory.
+    life: Registration,
+    block: Block,
+}
+
+/// Keeps part of a registration alive while this process copies within it for a peer.
+pub struct Pin<'a> {
+    registry: &'a Registry,
+    slot: u32,
+    buffer: Buffer<'static>,
+}
+
+impl Registry {
+    pub fn new(local: &Arc<Local>) -> Arc<Self> {
+        Arc::new(Self {
+            local: Arc::clone(local),
+            table: Mutex::default(),
+        })
+    }
+
+    /// # Safety
+    /// Until the registration is dropped, peers may use the range within these rights.
+    pub unsafe fn register(
+        self: &Arc<Self>,
+        (start, len): (*mut u8, usize),
+        rights: u32,
+    ) -> Result<Registration> {
+        if (start as usize).checked_add(len).is_none() {
             return Err(Error::Invalid(
                 "the range passes the end of the address space",
             ));
         }
-        process.check_not_inherited()?;
-        let mut table = lock(&process.registry.0);
+        self.local.check_not_inherited()?;
+        let mut table = lock(&self.table);
         let mut slot = table.free.pop().unwrap_or(table.entries.len() as u32);
         let mut generation = 0;
         if slot < SLOTS {
@@ -72,47 +92,110 @@ impl Registration {
             let entry = &mut table.entries[slot as usize];
             generation = entry.generation.checked_add(1).unwrap_or(1);
             *entry = Entry {
-                live: Some((Region(memory), rights)),
+                // SAFETY: by the contract. Only a pin uses it, within the rights.
+                live: Some((unsafe { SpanMut::new(start, len) }, rights)),
                 generation,
                 pins: 0,
             };
-            process.header.generation(slot).store(generation, Release);
+            self.local.header.generations[slot as usize].store(generation, Release);
         } else {
-            slot = NO_SLOT;
+            slot = Key::NO_SLOT;
         }
-        Ok(Self {
-            process,
-            start,
-            len,
+        Ok(Registration {
+            registry: Arc::clone(self),
+            start: start as u64,
+            len: len as u64,
             rights,
             slot,
             generation,
-            allocation: None,
         })
     }
 
-    /// Allocates zeroed memory that peers can map, and registers it.
-    #[allow(unsafe_code)]
-    pub fn allocate(process: &'static Process, len: usize, rights: u32) -> Result<Self> {
-        let (block, mapping) = process.share(len)?;
-        // SAFETY: the registration owns the mapping, and withdraws the span before it unmaps it.
-        let memory = unsafe { Span::new(mapping.span().as_ptr(), mapping.span().len()) };
-        let mut registration = Self::new(process, memory, rights)?;
-        let backing = Backing {
-            id: block.offset,
-            start: registration.start,
-            len: registration.len,
-        };
-        lock(&process.registry.0)
-            .allocations
-            .insert(backing.start, backing);
-        registration.allocation = Some((block, mapping));
-        Ok(registration)
+    pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Allocation> {
+        self.adopt(self.local.arena.allocate(len)?)
     }
 
-    /// The memory, if it was allocated here.
-    pub fn allocated(&self) -> Option<Span<'_>> {
-        self.allocation.as_ref().map(|(_, mapping)| mapping.span())
+    fn adopt(self: &Arc<Self>, block: Block) -> Result<Allocation> {
+        let memory = block.mapping().span();
+        // SAFETY: it grants no right.
+        let life = unsafe { self.register((memory.as_ptr(), memory.len()), 0) }?;
+        life.check_has_key()?;
+        let backing = Backing {
+            id: AllocationId::new(block.offset(), life.slot, life.generation).0,
+            start: life.start,
+            len: life.len,
+        };
+        lock(&self.table).allocations.insert(life.start, backing);
+        Ok(Allocation { life, block })
+    }
+
+    /// A key to a range of this process that belongs to no registration. The backing is looked up each
+    /// time, as UCX may keep a registration for longer than the memory under it.
+    pub fn describe(&self, start: u64, len: u64, rights: u32) -> Key {
+        let holds = |backing: &Backing| covers(backing.start, backing.len, start, len);
+        let in_arena = (lock(&self.table).allocations.range(..=start).next_back())
+            .map(|(_, &backing)| backing)
+            .filter(holds);
+        let in_segment = || {
+            let xpmem = self.local.xpmem.as_ref()?;
+            let extent = xpmem.covering(start as usize, len as usize).ok()?;
+            let backing = Backing {
+                id: extent.id.0 as u64,
+                start: extent.base as u64,
+                len: extent.len as u64,
+            };
+            holds(&backing).then_some((Key::IN_SEGMENT, backing))
+        };
+        let (kind, backing) = in_arena
+            .map(|backing| (Key::IN_ARENA, backing))
+            .or_else(in_segment)
+            .unwrap_or_default();
+        Key {
+            owner: self.local.id,
+            slot: Key::NO_SLOT,
+            generation: 0,
+            flags: rights | kind,
+            start,
+            len,
+            backing,
+        }
+    }
+
+    /// A range for our own end of a transfer. Fails unless the registration is live, holds the range,
+    /// and would let the peer make the same transfer.
+    pub fn pin(
+        &self,
+        (slot, generation): (u32, u32),
+        (start, len): (u64, u64),
+        direction: Direction,
+    ) -> Result<Pin<'_>> {
+        let mut table = lock(&self.table);
+        let entry = table.entries.get_mut(slot as usize);
+        let entry =
+            (entry.filter(|entry| entry.generation == generation)).ok_or(Error::StaleKey)?;
+        let (whole, rights) = entry.live.ok_or(Error::StaleKey)?;
+        if !covers(whole.address(), whole.len() as u64, start, len) {
+            return Err(Error::OutOfRange);
+        }
+        if rights & direction.reversed().right() == 0 {
+            return Err(Error::Forbidden);
+        }
+        entry.pins += 1;
+        let memory = whole.part((start - whole.address()) as usize, len as usize);
+        Ok(Pin {
+            registry: self,
+            slot,
+            buffer: Buffer::new(direction, memory),
+        })
+    }
+}
+
+impl Registration {
+    /// Fails if the table was full, so that its keys open nothing.
+    pub fn check_has_key(&self) -> Result<()> {
+        (self.slot != Key::NO_SLOT)
+            .then_some(())
+            .ok_or(Error::Invalid("this process has too many registrations"))
     }
 
     /// A key for `part` (a start and a length), or for everything if that is not within the range.
@@ -120,7 +203,7 @@ impl Registration {
         let (start, len) = part
             .filter(|&(start, len)| len > 0 && covers(self.start, self.len, start, len))
             .unwrap_or((self.start, self.len));
-        let mut key = describe(self.process, start, len, self.rights);
+        let mut key = self.registry.describe(start, len, self.rights);
         (key.slot, key.generation) = (self.slot, self.generation);
         key.flags |= if revocable { Key::REVOCABLE } else { 0 };
         key
@@ -133,17 +216,20 @@ impl Registration {
     }
 
     fn withdraw(&mut self, wait_for_writers: bool) {
-        let process = self.process;
-        let slot = std::mem::replace(&mut self.slot, NO_SLOT);
-        if slot == NO_SLOT || process.is_inherited() {
+        let Registry { local, table } = &*self.registry;
+        let slot = std::mem::replace(&mut self.slot, Key::NO_SLOT);
+        if slot == Key::NO_SLOT || local.is_inherited() {
             return;
         }
-        process.header.generation(slot).store(0, Release);
+        local.header.generations[slot as usize].store(0, Release);
         if wait_for_writers {
-            process.header.wait_for_writers(slot, process.id.token);
+            local.header.writers.wait_for(slot, |writer| {
+                std::thread::sleep(Duration::from_micros(100));
+                !writer.has_exited(local.id.token)
+            });
         }
         loop {
-            let mut table = lock(&process.registry.0);
+            let mut table = lock(table);
             let entry = &mut table.entries[slot as usize];
             entry.live = None;
             if entry.pins == 0 {
@@ -158,108 +244,39 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         self.withdraw(false);
-        if self.allocation.is_some() && !self.process.is_inherited() {
-            lock(&self.process.registry.0)
-                .allocations
-                .remove(&self.start);
-        }
     }
 }
 
-/// Sets [`Key::PRIVATE`] if that is true, for a peer that must outlive us and so cannot look.
-pub fn vouch_for(key: &mut Key) {
-    if key.flags & Key::IN_SEGMENT != 0 && pages::is_private("self", key.start + key.len / 2) {
-        key.flags |= Key::PRIVATE;
+impl Allocation {
+    /// Whole pages.
+    pub fn span(&self) -> SpanMut<'_> {
+        self.block.mapping().span()
+    }
+
+    /// Neither we nor a peer will ever clear or unmap it, even after the registry has gone.
+    pub fn keep_for_good(mut self) {
+        self.life.slot = Key::NO_SLOT;
+        self.block.keep_for_good();
     }
 }
 
-/// A key to a range of this process that belongs to no registration. The backing is looked up each
-/// time, as UCX may keep a registration for longer than the memory under it.
-pub fn describe(process: &Process, start: u64, len: u64, rights: u32) -> Key {
-    let holds = |backing: &Backing| covers(backing.start, backing.len, start, len);
-    let in_arena = {
-        let table = lock(&process.registry.0);
-        table
-            .allocations
-            .range(..=start)
-            .next_back()
-            .map(|(_, &backing)| backing)
-            .filter(holds)
-    };
-    let in_segment = || {
-        let extent = process
-            .xpmem
-            .as_ref()
-            .ok()?
-            .covering(start as usize, len as usize)
-            .ok()?;
-        let backing = Backing {
-            id: extent.id.0 as u64,
-            start: extent.base as u64,
-            len: extent.len as u64,
-        };
-        holds(&backing).then_some((Key::IN_SEGMENT, backing))
-    };
-    let (kind, backing) = in_arena
-        .map(|backing| (Key::IN_ARENA, backing))
-        .or_else(in_segment)
-        .unwrap_or_default();
-    Key {
-        owner: process.id,
-        slot: NO_SLOT,
-        generation: 0,
-        flags: rights | kind,
-        start,
-        len,
-        backing,
-    }
-}
-
-/// Keeps part of a registration alive while this process copies within it for a peer.
-pub struct Pin {
-    process: &'static Process,
-    slot: u32,
-    memory: Span<'static>,
-}
-
-impl Pin {
-    /// Fails unless the registration is live, holds the range and grants the right.
-    pub fn new(
-        process: &'static Process,
-        slot: u32,
-        generation: u32,
-        start: u64,
-        len: u64,
-        right: u32,
-    ) -> Result<Self> {
-        let mut table = lock(&process.registry.0);
-        let entry = table
-            .entries
-            .get_mut(slot as usize)
-            .filter(|entry| entry.generation == generation);
-        let entry = entry.ok_or(Error::StaleKey)?;
-        let (Region(whole), rights) = entry.live.ok_or(Error::StaleKey)?;
-        if !covers(whole.address(), whole.len() as u64, start, len) {
-            return Err(Error::OutOfRange);
-        }
-        if rights & right == 0 {
-            return Err(Error::Forbidden);
-        }
-        entry.pins += 1;
-        Ok(Self {
-            process,
-            slot,
-            memory: whole.part((start - whole.address()) as usize, len as usize),
-        })
-    }
-
-    pub fn memory(&self) -> Span<'_> {
-        self.memory
-    }
-}
-
-impl Drop for Pin {
+impl Drop for Allocation {
     fn drop(&mut self) {
-        lock(&self.process.registry.0).entries[self.slot as usize].pins -= 1;
+        let registry = &self.life.registry;
+        if !registry.local.is_inherited() && self.life.slot != Key::NO_SLOT {
+            lock(&registry.table).allocations.remove(&self.life.start);
+        }
+    }
+}
+
+impl Pin<'_> {
+    pub fn buffer(&self) -> Buffer<'_> {
+        self.buffer
+    }
+}
+
+impl Drop for Pin<'_> {
+    fn drop(&mut self) {
+        lock(&self.registry.table).entries[self.slot as usize].pins -= 1;
     }
 }

@@ -1,21 +1,15 @@
 //! Tells buffers whose pages stay from addresses that merely come back.
 //!
-//! Faulting a buffer into a window costs more than one copy saves. So from a buffer's second
-//! transfer on, one page of it is read through the window. If that needs no fault, the page has
+//! Faulting a buffer into an attachment costs more than one copy saves. So from a buffer's second
+//! transfer on, one page of it is read through the attachment. If that needs no fault, the page has
 //! been mapped since the last time, and the buffer is worth mapping. Unmapping a buffer takes its
-//! pages out of every window, so one that is mapped anew each time never passes.
-//!
-//! That holds only for what the owner does itself: the modules miss it when another process takes a
-//! page away, as by truncating a file. So only private pages pass.
+//! pages out of every attachment, so one that is mapped anew each time never passes.
 
+use crate::cpu::tuning;
 use crate::hash::mix;
 
 const ENTRIES: usize = 1024;
-/// After a pass, about this many bytes go without another probe.
-const TRUSTED_BYTES: usize = 1 << 20;
 const MAX_PAUSE: u8 = 6;
-/// Asking whether a page is private costs far more than a probe.
-const PASSES_PER_PRIVACY_CHECK: u8 = 32;
 
 #[derive(Clone, Copy, Default)]
 struct Entry {
@@ -24,8 +18,6 @@ struct Entry {
     wait: u8,
     /// Probes in a row that faulted.
     misses: u8,
-    /// Probes in a row that passed, wrapping.
-    passes: u8,
     reused: bool,
 }
 
@@ -33,14 +25,13 @@ struct Entry {
 pub struct Reuse(Vec<Entry>);
 
 impl Reuse {
-    /// Whether to map this transfer. The two functions ask about the byte at an offset in the buffer.
+    /// Whether to map this transfer. The function probes the byte at an offset in the buffer.
     pub fn is_reused(
         &mut self,
         owner: u64,
         address: u64,
         len: usize,
-        page_is_mapped: impl FnOnce(usize) -> bool,
-        page_is_private: impl FnOnce(usize) -> bool,
+        page_has_stayed: impl FnOnce(usize) -> bool,
     ) -> bool {
         let (entry, tag) = self.entry(owner, address);
         if entry.tag != tag {
@@ -56,20 +47,14 @@ impl Reuse {
             let offset = (len / 2)
                 .checked_ilog2()
                 .map_or(0, |bits| 1 << bits.min(18));
-            let known_private = !entry.passes.is_multiple_of(PASSES_PER_PRIVACY_CHECK);
-            entry.reused = page_is_mapped(offset) && (known_private || page_is_private(offset));
-            entry.passes = if entry.reused {
-                entry.passes.wrapping_add(1)
-            } else {
-                0
-            };
+            entry.reused = page_has_stayed(offset);
             entry.misses = if entry.reused {
                 0
             } else {
                 (entry.misses + 1).min(MAX_PAUSE + 1)
             };
             entry.wait = match entry.misses {
-                0 => (TRUSTED_BYTES / len.max(1)).min(64) as u8,
+                0 => (tuning::REUSE_TRUSTED_BYTES / len.max(1)).min(64) as u8,
                 // The first miss is to be expected.
                 misses => (1 << (misses - 1)) - 1,
             };
@@ -102,16 +87,10 @@ mod tests {
         let (mut reuse, mut page_present, mut probes) = (Reuse::default(), false, 0);
         let mapped = (0..count).map(|transfer| {
             page_present &= !remapped(transfer);
-            reuse.is_reused(
-                1,
-                0x7000_0000,
-                4 << 20,
-                |_| {
-                    probes += 1;
-                    std::mem::replace(&mut page_present, true)
-                },
-                |_| true,
-            )
+            reuse.is_reused(1, 0x7000_0000, 4 << 20, |_| {
+                probes += 1;
+                std::mem::replace(&mut page_present, true)
+            })
         });
         (mapped.collect(), probes)
     }
@@ -135,20 +114,10 @@ mod tests {
     }
 
     #[test]
-    fn a_buffer_in_a_file_is_never_mapped() {
-        let mut reuse = Reuse::default();
-        assert!(!(0..200).any(|_| reuse.is_reused(1, 0x7000_0000, 1 << 20, |_| true, |_| false)));
-    }
-
-    #[test]
     fn new_addresses_are_not_even_probed() {
         let mut reuse = Reuse::default();
-        assert!(!(0..10_000).any(|page| reuse.is_reused(
-            1,
-            page << 12,
-            1 << 20,
-            |_| panic!("probed"),
-            |_| true
-        )));
+        assert!(
+            !(0..10_000).any(|page| reuse.is_reused(1, page << 12, 1 << 20, |_| panic!("probed")))
+        );
     }
 }

@@ -1,105 +1,168 @@
-//! The process's service thread, and its socket.
+//! The process's service thread.
 //!
-//! The thread sleeps but for three requests: it hands the arena to peers that cannot open it through
-//! `/proc`, it passes on wake-ups from peers that cannot see our sockets, and it does the porter's
-//! work if no other thread polls. It also holds the life word, so its end is how peers learn of ours.
+//! It sleeps but for four requests. It hands the arena to peers that cannot open it through `/proc`,
+//! passes on wake-ups from peers that cannot see our sockets, says what kind of memory a range is, and
+//! takes delegated puts if no other thread polls. Only the last of these allocates. It also holds the
+//! liveness word, so its end is how peers learn of ours.
+#![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::mpsc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
 
-use nix::errno::Errno;
-use nix::fcntl::OFlag;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::stat::fstat;
-use nix::unistd::{geteuid, getuid, pipe2, read};
+use nix::unistd::{geteuid, getuid};
 
-use crate::error::{During, Error, Result};
-use crate::os::datagram::{self, Name};
-use crate::os::hooks;
+use crate::error::Result;
+use crate::os::thread::Thread;
+use crate::os::{datagram, futex, membarrier};
 use crate::peer::liveness;
-use crate::runtime::Process;
+use crate::peer::local::Local;
+use crate::peer::owner::OwnerId;
+use crate::peer::wakeup::ring_doorbell;
+use crate::rma::cooperate::PutServer;
+use crate::sync::lock;
 
+/// If the program has replaced our descriptors, no wake-up ends the wait.
+const LONGEST_SLEEP_MS: i32 = 2000;
+
+/// Dropping it ends the threads, and waits for that.
 pub struct Service {
-    socket: OwnedFd,
-    relay_out: OwnedFd,
-    /// Without a writer, the pipe would always poll as hung up.
-    _relay_in: OwnedFd,
+    state: Arc<State>,
+    _threads: Vec<Thread>,
+}
+
+struct State {
+    local: Arc<Local>,
+    put_server: Arc<PutServer>,
+    /// Not 0 once the thread holds the liveness word, or has failed to.
+    started: AtomicU32,
+    failure: OnceLock<crate::Error>,
+    wants_membarrier: AtomicBool,
+    stopping: AtomicBool,
 }
 
 impl Service {
-    pub fn bind(token: u64) -> Result<Self> {
-        let socket = datagram::bind(Name::service(token))?;
-        let (relay_out, _relay_in) =
-            pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK).during("opening a pipe (see ulimit -n)")?;
-        Ok(Self {
-            socket,
-            relay_out,
-            _relay_in,
-        })
-    }
-
-    /// The relay pipe's descriptor and inode.
-    pub fn relay(&self) -> Result<(RawFd, u64)> {
-        let inode = fstat(&self.relay_out).during("inspecting a pipe")?.st_ino;
-        Ok((self.relay_out.as_raw_fd(), inode))
-    }
-
     /// Returns once the process counts as alive.
-    pub fn start(process: &'static Process) -> Result<()> {
-        let (tell, outcome) = mpsc::sync_channel(1);
-        hooks::spawn_without_signals(move || {
-            let held = liveness::hold(process.header.life());
-            let _ = tell.send(held);
-            if held.is_ok() {
-                process.service.serve(process);
-            }
-        })?;
-        outcome
-            .recv()
-            .unwrap_or(Err(Error::Invalid("the service thread did not start")))
-    }
-
-    /// In a forked child: the socket's name must end with the parent, as it is the parent's witness.
-    pub fn disown(&self) {
-        hooks::replace_descriptor(self.socket.as_raw_fd(), self.relay_out.as_raw_fd());
-    }
-
-    /// Sends a wake-up to a socket of this network namespace.
-    pub fn wake(&self, name: Name) {
-        send_surely(self.socket.as_fd(), |socket| {
-            datagram::send(socket, &name.address(), 0, None)
+    pub fn start(local: &Arc<Local>, put_server: &Arc<PutServer>) -> Result<Self> {
+        let state = Arc::new(State {
+            local: Arc::clone(local),
+            put_server: Arc::clone(put_server),
+            started: AtomicU32::new(0),
+            failure: OnceLock::new(),
+            wants_membarrier: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
         });
+        let mut service = Self {
+            state: Arc::clone(&state),
+            _threads: Vec::new(),
+        };
+        let mut spawn = |work: fn(&State)| {
+            let state = Arc::clone(&state);
+            Thread::spawn(move || work(&state)).map(|thread| service._threads.push(thread))
+        };
+        // Peers that share nothing with us but System V memory can reach no descriptor of ours.
+        if local.arena.store().file().is_none() {
+            spawn(State::answer_doorbell)?;
+        }
+        spawn(State::run)?;
+        while state.started.load(Acquire) == 0 {
+            futex::wait_while_zero(&state.started);
+        }
+        state.failure.get().map_or(Ok(service), |&error| Err(error))
     }
 
-    fn serve(&self, process: &'static Process) -> ! {
-        loop {
-            let mut waits = [&self.socket, &self.relay_out]
-                .map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
-            let polled = poll(&mut waits, PollTimeout::NONE);
-            let mut answered = false;
-            while let Ok(request) = datagram::receive(self.socket.as_fd(), false) {
-                self.answer(process, &request);
-                answered = true;
+    /// Registers for `membarrier`, which takes too long for the program's own threads.
+    pub fn register_for_membarrier(&self) {
+        if !self.state.wants_membarrier.swap(true, Release) {
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        let wakeups = &self.state.local.wakeups;
+        match wakeups.relay[1].get() {
+            Ok(relay) => _ = nix::unistd::write(relay, &0u64.to_ne_bytes()),
+            Err(_) => wakeups.wake_own(0),
+        }
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        if !self.state.local.is_inherited() {
+            self.state.stopping.store(true, Release);
+            ring_doorbell(&self.state.local.header.doorbell, 0);
+            self.wake();
+        }
+    }
+}
+
+impl State {
+    fn run(&self) {
+        let (header, pipe) = (&self.local.header, &self.local.wakeups.relay[0]);
+        let announce = || {
+            self.started.store(1, Release);
+            futex::wake_one(&self.started);
+        };
+        (header.owner_by_pid).store(OwnerId::own_by_pid(pipe.inode()).0, Release);
+        let held = liveness::hold_during(&header.liveness, || {
+            announce();
+            self.serve();
+        });
+        if let Err(error) = held {
+            self.failure.get_or_init(|| error);
+            announce();
+        }
+    }
+
+    fn answer_doorbell(&self) {
+        while !self.stopping.load(Acquire) {
+            (self.local.wakeups).answer_doorbell(&self.local.header.doorbell);
+        }
+    }
+
+    fn serve(&self) {
+        let (wakeups, mut has_registered) = (&self.local.wakeups, false);
+        while !self.stopping.load(Acquire) {
+            self.sleep();
+            wakeups.mend_socket();
+            let receive = || datagram::receive(lock(&wakeups.socket).get().ok()?, false).ok();
+            while let Some(request) = receive() {
+                self.answer(&request);
             }
             let mut number = [0; 8];
-            while read(&self.relay_out, &mut number) == Ok(8) {
-                self.wake(Name {
-                    token: process.id.token,
-                    number: u64::from_ne_bytes(number),
-                });
-                answered = true;
+            while let Ok(relay) = wakeups.relay[0].get()
+                && nix::unistd::read(relay, &mut number) == Ok(8)
+            {
+                wakeups.wake_own(u64::from_ne_bytes(number));
             }
-            if answered {
-                hooks::taking_faults(|| process.porter.serve(process));
-            }
-            // The application has closed our descriptors. We still live, so the thread must too.
-            if !answered && polled != Err(Errno::EINTR) {
-                std::thread::sleep(std::time::Duration::from_millis(100));
+            self.local.answer_page_queries();
+            self.put_server.serve();
+            if !has_registered && self.wants_membarrier.load(Acquire) {
+                membarrier::register();
+                has_registered = true;
             }
         }
     }
 
-    fn answer(&self, process: &Process, request: &datagram::Received) {
+    fn sleep(&self) {
+        let wakeups = &self.local.wakeups;
+        let wait_on = |descriptor: &crate::os::descriptor::Descriptor| libc::pollfd {
+            fd: descriptor.get().map_or(-1, |_| descriptor.number()),
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        let mut waits = [wait_on(&lock(&wakeups.socket)), wait_on(&wakeups.relay[0])];
+        // Without its other end, the pipe would always poll as hung up.
+        let count = if wakeups.relay[1].get().is_ok() { 2 } else { 1 };
+        // SAFETY: the array has that many entries. The lock on the socket must not be held meanwhile.
+        if unsafe { libc::poll(waits.as_mut_ptr(), count, LONGEST_SLEEP_MS) } < 0 {
+            // `ulimit -n` may have been set below the count.
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+
+    fn answer(&self, request: &datagram::Received) {
         // A mere wake-up carries 0.
         let Some(from) = request.from.filter(|_| request.word != 0) else {
             return;
@@ -108,20 +171,10 @@ impl Service {
         let ours = [getuid(), geteuid()].map(|uid| uid.as_raw());
         let same_user = request
             .sender
-            .is_some_and(|sender| ours.contains(&sender.uid()));
-        let admitted = same_user && request.word == process.id.secret;
-        let arena = process.arena.store.file().filter(|_| admitted);
-        send_surely(self.socket.as_fd(), |socket| {
-            datagram::send(socket, &from, 0, arena)
-        });
-    }
-}
-
-/// Unread messages count against the socket that sent them, so one that is full gets a stand-in.
-fn send_surely(socket: BorrowedFd, send: impl Fn(BorrowedFd) -> nix::Result<()>) {
-    if send(socket) == Err(Errno::EAGAIN)
-        && let Ok(fresh) = datagram::with_credentials()
-    {
-        let _ = send(fresh.as_fd());
+            .is_some_and(|sender| ours.contains(&sender.uid));
+        let admitted = same_user && request.word == self.local.id.secret;
+        let arena = self.local.arena.store().file().filter(|_| admitted);
+        let arena = arena.and_then(|file| file.get().ok());
+        (self.local.wakeups).send(|socket| datagram::send(socket, &from, 0, arena));
     }
 }

@@ -1,7 +1,11 @@
-//! One anonymous object that holds all of a process's shared memory.
+//! One anonymous, sparse object that holds all of a process's shared memory.
+//!
+//! It cannot shrink, so no mapping of it can fault. A freed range is used again only when no other
+//! process maps it, so a stale mapping never shows anything but a hole.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, PoisonError};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
@@ -10,138 +14,271 @@ use nix::sys::resource::Resource;
 use nix::sys::stat::{Mode, fchmod};
 use nix::unistd::ftruncate;
 
+use super::free_list::FreeList;
+use super::mapping::{Mapping, alignment_for};
+use super::segment::{SEGMENT_BYTES, Segment};
+use super::store::Store;
 use crate::error::{During, Error, Result};
-use crate::os::host::{limit, page_size};
-use crate::shm::mapping::Mapping;
-use crate::shm::segment::Segment;
+use crate::os::descriptor::Descriptor;
+use crate::os::fork::Birth;
+use crate::os::host::page_size;
+use crate::os::limits;
+use crate::sync::lock;
 
-/// A segment cannot grow, so it has this length from the start.
-pub const SEGMENT_LEN: u64 = 1 << 40;
+/// An arena has its whole length from the start.
+pub const FILE_BYTES: u64 = 1 << 46;
+/// Where nothing tells when peers have let go, so many freed blocks wait before they are cleared.
+const UNTRACKED_WAITING: usize = 16;
+/// A range is cleared through mappings of at most this length.
+const CLEARED_AT_ONCE: usize = 64 << 20;
 
-/// What an arena is made of, for its owner and its peers alike.
-pub enum Store {
-    File(OwnedFd),
-    /// It lasts while any part of it is mapped.
-    Segment(Segment),
-}
-
-impl Store {
-    pub fn map(&self, offset: u64, len: usize) -> Result<Mapping> {
-        match self {
-            Self::File(file) => Mapping::new(file, offset, len),
-            Self::Segment(segment) => segment.map(offset, len),
-        }
-    }
-
-    pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        match self {
-            Self::File(file) => Some(file.as_fd()),
-            Self::Segment(_) => None,
-        }
-    }
-}
-
-/// Sparse memory. Offsets are never used twice, so a peer's stale mapping can only ever show a
-/// hole, and it cannot shrink, so no mapping of it can fault.
 pub struct Arena {
-    pub store: Store,
-    end: Mutex<u64>,
+    store: Store,
+    space: Mutex<Space>,
+    birth: Birth,
     /// Keeps a segment in being.
     _first_page: Option<Mapping>,
 }
 
+struct Space {
+    free: FreeList,
+    /// Freed blocks that a peer may still map, and so fill with pages again.
+    waiting: VecDeque<Freed>,
+}
+
+struct Freed {
+    range: Range<u64>,
+    /// A forked child's copy of our own mapping holds no lock.
+    child_may_map: bool,
+}
+
 impl Arena {
     /// In a sealed memfd.
-    pub fn new() -> Result<Self> {
-        let file = memfd_create(
-            c"xpshm",
-            MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
-        )
-        .during("creating shared memory (see ulimit -n)")?;
-        fchmod(&file, Mode::S_IRUSR | Mode::S_IWUSR).during("protecting shared memory")?;
-        fcntl(
-            &file,
-            FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL),
-        )
-        .during("sealing shared memory")?;
-        Ok(Self {
-            store: Store::File(file),
-            end: Mutex::new(0),
-            _first_page: None,
+    pub fn new() -> Result<Arc<Self>> {
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file =
+            memfd_create(c"xpshm", flags).during("creating shared memory (see ulimit -n)")?;
+        // Passing the limit would raise SIGXFSZ.
+        let len = FILE_BYTES.min(limits::limit(Resource::RLIMIT_FSIZE));
+        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL;
+        fchmod(&file, Mode::S_IRUSR | Mode::S_IWUSR)
+            .and_then(|()| ftruncate(&file, len as i64))
+            .and_then(|()| fcntl(&file, FcntlArg::F_ADD_SEALS(seals)))
+            .during("setting up shared memory")?;
+        Ok(Self::of(Store::File(Descriptor::new(file)?), len, None))
+    }
+
+    pub fn in_segment() -> Result<Arc<Self>> {
+        let (segment, first_page) = Segment::create(SEGMENT_BYTES)?;
+        Ok(Self::of(
+            Store::Segment(segment),
+            SEGMENT_BYTES,
+            Some(first_page),
+        ))
+    }
+
+    fn of(store: Store, len: u64, first_page: Option<Mapping>) -> Arc<Self> {
+        Arc::new(Self {
+            store,
+            space: Mutex::new(Space {
+                free: FreeList::new(len),
+                waiting: VecDeque::new(),
+            }),
+            birth: Birth::now(),
+            _first_page: first_page,
         })
     }
 
-    pub fn in_segment() -> Result<Self> {
-        let (segment, first_page) = Segment::create(SEGMENT_LEN)?;
-        Ok(Self {
-            store: Store::Segment(segment),
-            end: Mutex::new(0),
-            _first_page: Some(first_page),
-        })
+    pub fn store(&self) -> &Store {
+        &self.store
     }
 
-    /// Maps at least `len` zeroed bytes, and gives their offset.
-    pub fn allocate(&self, len: usize) -> Result<(u64, Mapping)> {
-        let (step, most) = match self.store {
-            // Passing the limit would raise SIGXFSZ.
-            Store::File(_) => (
-                "growing shared memory (see ulimit -f)",
-                limit(Resource::RLIMIT_FSIZE).min(i64::MAX as u64),
-            ),
-            Store::Segment(_) => ("taking System V memory (1 TiB in all)", SEGMENT_LEN),
+    /// False once the program has closed or replaced its descriptor.
+    pub fn can_allocate(&self) -> bool {
+        self.store.file().is_none_or(|file| file.get().is_ok())
+    }
+
+    /// At least `len` zeroed bytes.
+    pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Block> {
+        if self.birth.is_inherited() {
+            return Err(Error::INHERITED);
+        }
+        let refused = Error::System("allocating shared memory", Errno::ENOMEM);
+        let len = len.max(1).checked_next_multiple_of(page_size());
+        let len = len
+            .filter(|&len| limits::could_malloc(len))
+            .ok_or(refused)?;
+        self.reclaim();
+        let birth = Birth::now();
+        let range = (lock(&self.space)
+            .free
+            .take(len as u64, alignment_for(len) as u64))
+        .ok_or(Error::System(
+            "taking shared memory (see ulimit -f)",
+            Errno::EFBIG,
+        ))?;
+        let mapping = (self.store.map(range.start, len))
+            .inspect_err(|_| lock(&self.space).free.give(range.clone()))?;
+        let block = Block {
+            arena: Arc::clone(self),
+            offset: range.start,
+            mapping,
+            kept: 0,
+            is_lasting: false,
+            birth,
         };
-        let too_large = Error::System(step, Errno::EFBIG);
-        let len = len.checked_next_multiple_of(page_size()).ok_or(too_large)?;
-        let offset = {
-            let mut end = self.end.lock().unwrap_or_else(PoisonError::into_inner);
-            let grown = end
-                .checked_add(len as u64)
-                .filter(|&n| n <= most)
-                .ok_or(too_large)?;
-            if let Some(file) = self.store.file() {
-                ftruncate(file, grown as i64).during(step)?;
+        // There, a page that is refused at its first touch would be a SIGBUS.
+        if let Some(file) = self.store.file().filter(|_| limits::overcommit_is_strict()) {
+            let how = FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            fallocate(file.get()?, how, range.start as i64, len as i64).map_err(|_| refused)?;
+        }
+        Ok(block)
+    }
+
+    /// Takes back the freed blocks that peers have since let go of.
+    pub fn reclaim(&self) {
+        let waiting = std::mem::take(&mut lock(&self.space).waiting);
+        let untracked = waiting.len().saturating_sub(UNTRACKED_WAITING);
+        for (age, freed) in waiting.into_iter().enumerate() {
+            match self.store.is_held(freed.range.clone()) {
+                Some(false) if self.clear(&freed.range) => self.reuse(freed),
+                None if age < untracked => _ = self.clear(&freed.range),
+                _ => lock(&self.space).waiting.push_back(freed),
             }
-            std::mem::replace(&mut *end, grown)
-        };
-        Ok((offset, self.store.map(offset, len)?))
+        }
     }
 
-    /// Gives a range's pages back to the kernel, whoever still maps them.
-    pub fn discard(&self, offset: u64, len: usize) {
-        if let Some(file) = self.store.file() {
-            let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-            let _ = fallocate(file, hole, offset as i64, len as i64);
-        } else if let Ok(range) = self.store.map(offset, len) {
-            let _ = range.discard_pages();
+    /// By mapping, as a call on the descriptor could reach a file that has taken its place.
+    fn clear(&self, range: &Range<u64>) -> bool {
+        range.clone().step_by(CLEARED_AT_ONCE).all(|offset| {
+            let len = CLEARED_AT_ONCE.min((range.end - offset) as usize);
+            (self.store.map(offset, len)).is_ok_and(|part| {
+                part.discard_pages(0);
+                true
+            })
+        })
+    }
+
+    fn reuse(&self, freed: Freed) {
+        if !freed.child_may_map {
+            lock(&self.space).free.give(freed.range);
         }
     }
 }
 
-#[cfg(test)]
+/// A range of the arena, which is freed when this is dropped.
+pub struct Block {
+    arena: Arc<Arena>,
+    offset: u64,
+    mapping: Mapping,
+    kept: usize,
+    is_lasting: bool,
+    birth: Birth,
+}
+
+impl Block {
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    pub fn mapping(&self) -> &Mapping {
+        &self.mapping
+    }
+
+    /// Once it is freed, the first `len` bytes stay as they are for the peers that still map them.
+    pub fn keep_for_peers(&mut self, len: usize) {
+        self.kept = len;
+    }
+
+    /// It stays mapped, with its bytes, for as long as the process lives.
+    pub fn keep_for_good(&mut self) {
+        std::mem::forget(self.mapping.clone());
+        self.is_lasting = true;
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let arena = &self.arena;
+        if arena.birth.is_inherited() || self.is_lasting {
+            return;
+        }
+        let freed = Freed {
+            range: self.offset..self.offset + self.mapping.len() as u64,
+            child_may_map: self.birth.has_seen_a_fork(),
+        };
+        arena.reclaim();
+        if arena.store.is_held(freed.range.clone()) == Some(false) {
+            self.mapping.discard_pages(0);
+            return arena.reuse(freed);
+        }
+        if !limits::overcommit_is_strict() {
+            self.mapping.discard_pages(self.kept);
+        }
+        lock(&arena.space).waiting.push_back(freed);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
+    use crate::shm::layout::Shared;
+    use crate::sync::Word;
+
+    fn word(mapping: &Mapping) -> Shared<Word> {
+        Shared::at(mapping, 0).unwrap()
+    }
 
     #[test]
-    fn discarding_clears_one_block_and_no_other() {
+    fn freeing_clears_one_block_and_no_other() {
         for arena in [Arena::new(), Arena::in_segment()].map(Result::unwrap) {
-            let blocks = [(); 3].map(|()| arena.allocate(1).unwrap());
-            for (_, block) in &blocks {
-                block.word(0).store(7, Relaxed);
-            }
-            arena.discard(blocks[1].0, page_size());
-            assert_eq!(blocks.map(|(_, it)| it.word(0).load(Relaxed)), [7, 0, 7]);
+            let [first, second, third] = [(); 3].map(|()| arena.allocate(1).unwrap());
+            let words = [&first, &second, &third].map(|block| word(block.mapping()));
+            words.iter().for_each(|word| word.store(7, Relaxed));
+            drop(second);
+            assert_eq!(words.map(|word| word.load(Relaxed)), [7, 0, 7]);
         }
     }
 
     #[test]
-    fn a_used_up_segment_gives_an_error() {
-        let arena = Arena::in_segment().unwrap();
-        arena.allocate(SEGMENT_LEN as usize).unwrap();
-        assert!(matches!(
-            arena.allocate(1),
-            Err(Error::System(_, Errno::EFBIG))
-        ));
+    fn a_range_is_used_again_only_when_no_peer_maps_it() {
+        let arena = Arena::new().unwrap();
+        let block = arena.allocate(1).unwrap();
+        let stale = arena
+            .store()
+            .reopened()
+            .unwrap()
+            .map_and_hold(0, 8)
+            .unwrap();
+        drop(block);
+        let other = arena.allocate(1).unwrap();
+        word(&stale).store(7, Relaxed);
+        assert_eq!(word(other.mapping()).load(Relaxed), 0);
+        drop(stale);
+        let again = arena.allocate(1).unwrap();
+        assert_eq!(
+            (again.offset(), word(again.mapping()).load(Relaxed)),
+            (0, 0)
+        );
+    }
+
+    #[test]
+    fn a_hold_through_the_owners_own_description_is_seen_too() {
+        let arena = Arena::new().unwrap();
+        let block = arena.allocate(1).unwrap();
+        let _stale = arena.store().map_and_hold(0, 8).unwrap();
+        drop(block);
+        assert_ne!(arena.allocate(1).unwrap().offset(), 0);
+    }
+
+    #[test]
+    fn what_malloc_would_refuse_is_refused() {
+        let arena = Arena::new().unwrap();
+        for len in [1 << 30, 16 << 40, usize::MAX] {
+            let by_malloc = Vec::<u8>::new().try_reserve_exact(len).is_ok();
+            assert_eq!(arena.allocate(len).is_ok(), by_malloc, "{len}");
+        }
     }
 }

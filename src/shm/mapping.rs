@@ -3,168 +3,183 @@
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
-use std::os::fd::AsFd;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::Arc;
 
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munlock, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags};
+use nix::sys::mman::{madvise, mmap, mmap_anonymous, munlock, munmap};
 use nix::sys::stat::fstat;
 
-use crate::cpu::copy::CACHE_LINE;
 use crate::error::{During, Error, Result};
 use crate::os::host::page_size;
-use crate::span::Span;
+use crate::span::SpanMut;
 
-/// A shared, writable mapping. Its bytes are reached only as atomics and spans.
+const ACCESS: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// What is made of whole huge pages starts on one, in its file and in every process that maps it.
+pub(super) fn alignment_for(len: usize) -> usize {
+    if len.is_multiple_of(HUGE_PAGE_BYTES) {
+        HUGE_PAGE_BYTES
+    } else {
+        page_size()
+    }
+}
+
+/// A shared, writable mapping, which lasts as long as any of its clones. Its bytes are reached only as
+/// atomics and spans.
+#[derive(Clone, Debug)]
+pub struct Mapping(Arc<Range>);
+
 #[derive(Debug)]
-pub struct Mapping {
+struct Range {
     start: NonNull<c_void>,
     len: usize,
 }
 
 // SAFETY: a mapping belongs to the process, and hands out only atomics and raw ranges.
-unsafe impl Send for Mapping {}
+unsafe impl Send for Range {}
 // SAFETY: as above.
-unsafe impl Sync for Mapping {}
+unsafe impl Sync for Range {}
 
 impl Mapping {
     /// Maps a range of a file that cannot shrink. The range is checked, so no access can fault.
-    pub fn new(file: impl AsFd, offset: u64, len: usize) -> Result<Self> {
-        let size = fstat(&file).during("inspecting shared memory")?.st_size as u64;
+    pub fn of_file(file: BorrowedFd, offset: u64, len: usize) -> Result<Self> {
+        let size = fstat(file).during("inspecting shared memory")?.st_size as u64;
         let length = Self::checked_len(size, offset, len)?;
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: the kernel picks an unused address.
+        let (alignment, shared) = (alignment_for(len), MapFlags::MAP_SHARED);
+        // SAFETY: the kernel picks an unused range, which nobody else knows of. What the file does not
+        // take of a reservation is given back.
         let start = unsafe {
-            mmap(
-                None,
-                length,
-                access,
-                MapFlags::MAP_SHARED,
-                file,
-                offset as i64,
-            )
-        }
-        .during("mapping shared memory (see ulimit -v and vm.max_map_count)")?;
-        Ok(Self { start, len })
+            if alignment == page_size() {
+                mmap(None, length, ACCESS, shared, file, offset as i64)
+            } else {
+                let (room, private) = (length.saturating_add(alignment), MapFlags::MAP_PRIVATE);
+                mmap_anonymous(None, room, ProtFlags::PROT_NONE, private).and_then(|first| {
+                    let before = first.addr().get().wrapping_neg() % alignment;
+                    let (place, fixed) = (first.byte_add(before), shared | MapFlags::MAP_FIXED);
+                    let mapped = mmap(
+                        Some(place.addr()),
+                        length,
+                        ACCESS,
+                        fixed,
+                        file,
+                        offset as i64,
+                    );
+                    let _ = munmap(first, before);
+                    let _ = munmap(place.byte_add(len), alignment - before);
+                    mapped.inspect_err(|_| _ = munmap(place, len))
+                })
+            }
+        };
+        let start = start.during("mapping shared memory (see ulimit -v and vm.max_map_count)")?;
+        // SAFETY: it has just been mapped.
+        Ok(unsafe { Self::adopt(start, len) })
     }
 
     /// # Safety
-    /// The range is a shared, writable mapping that cannot fault, and that nothing else unmaps.
-    pub(crate) unsafe fn adopt(start: NonNull<c_void>, len: usize) -> Self {
-        Self { start, len }
+    /// The range is a writable mapping that cannot fault, and that nothing else unmaps.
+    pub(super) unsafe fn adopt(start: NonNull<c_void>, len: usize) -> Self {
+        Self(Arc::new(Range { start, len }))
+    }
+
+    /// Memory in which each word is one of loom's atomics.
+    #[cfg(loom)]
+    pub fn for_model(len: usize) -> Self {
+        use crate::sync::Word;
+        let length = NonZeroUsize::new(len).unwrap();
+        // SAFETY: the range is new, and has room for these words.
+        unsafe {
+            let start = mmap_anonymous(None, length, ACCESS, MapFlags::MAP_PRIVATE).unwrap();
+            (0..len / 8).for_each(|index| start.cast::<Word>().add(index).write(Word::new(0)));
+            Self::adopt(start, len)
+        }
     }
 
     /// `len`, if the range starts on a page of something that has `size` bytes, and ends within it.
-    pub(crate) fn checked_len(size: u64, offset: u64, len: usize) -> Result<NonZeroUsize> {
+    pub(super) fn checked_len(size: u64, offset: u64, len: usize) -> Result<NonZeroUsize> {
         let fits = offset <= size && len as u64 <= size - offset;
         NonZeroUsize::new(len)
             .filter(|_| fits && offset.is_multiple_of(page_size() as u64))
             .ok_or(Error::Malformed("place in shared memory"))
     }
 
-    /// Gives the pages back to the kernel, whoever else maps them. They then read as zeros.
-    pub fn discard_pages(&self) -> Result<()> {
-        // SAFETY: the range stays mapped, and any process may change its bytes at any time.
+    #[inline]
+    pub fn span(&self) -> SpanMut<'_> {
+        // SAFETY: the range stays mapped while it is borrowed, and holds nothing but atomics.
+        unsafe { SpanMut::new(self.0.start.as_ptr().cast(), self.0.len) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    pub fn has_clones(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    /// Gives back the pages after the first `kept` bytes, whoever else maps them. They then read as zeros.
+    pub fn discard_pages(&self, kept: usize) {
+        self.discard_range(kept..self.len());
+    }
+
+    /// The same for the whole pages in a range of offsets.
+    pub fn discard_range(&self, range: std::ops::Range<usize>) {
+        let start = range.start.next_multiple_of(page_size());
+        let end = range.end.min(self.len());
+        let end = if end == self.len() {
+            end
+        } else {
+            end - end % page_size()
+        };
+        if start < end {
+            // SAFETY: the range stays mapped, and any process may change its bytes at any time.
+            unsafe {
+                let first = self.0.start.byte_add(start);
+                // After `mlockall`, the advice would be refused.
+                let _ = munlock(first, end - start);
+                let _ = madvise(first, end - start, MmapAdvise::MADV_REMOVE);
+            }
+        }
+    }
+
+    /// A core dump would give memory to each page that was never used.
+    pub(super) fn keep_from_core_dumps(&self) {
+        // SAFETY: it changes neither the mapping nor its bytes.
+        let _ = unsafe { madvise(self.0.start, self.0.len, MmapAdvise::MADV_DONTDUMP) };
+    }
+
+    /// Puts private zeros in its place. A mapping of any part of a dead peer's arena keeps all of it.
+    pub fn let_go(&self) {
+        let Range { start, len } = *self.0;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+        let length = NonZeroUsize::new(len).expect("no mapping is empty");
+        // SAFETY: the range stays mapped throughout, and any process could have zeroed it. A failed
+        // MAP_FIXED can leave a hole, and UCX's hook of `mremap` drops the last argument.
         unsafe {
-            // After `mlockall`, the advice would be refused.
-            let _ = munlock(self.start, self.len);
-            madvise(self.start, self.len, MmapAdvise::MADV_REMOVE).during("freeing pages")
+            if let Ok(zeros) = mmap_anonymous(None, length, ACCESS, flags) {
+                let how = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+                if libc::syscall(libc::SYS_mremap, zeros, len, len, how, start) == -1 {
+                    let _ = munmap(zeros, len);
+                }
+            }
         }
     }
 
     /// Keeps the mapping for as long as the process lives, and out of its forked children.
     pub fn keep_from_children(self) -> Result<()> {
+        assert!(!self.has_clones());
         // SAFETY: a child cannot reach the range, as the mapping is forgotten.
-        unsafe { madvise(self.start, self.len, MmapAdvise::MADV_DONTFORK) }.during("madvise")?;
+        unsafe { madvise(self.0.start, self.0.len, MmapAdvise::MADV_DONTFORK) }
+            .during("madvise")?;
         std::mem::forget(self);
         Ok(())
     }
-
-    #[inline]
-    pub fn span(&self) -> Span<'_> {
-        // SAFETY: the range stays mapped while it is borrowed, and holds no Rust value.
-        unsafe { Span::new(self.start.as_ptr().cast(), self.len) }
-    }
-
-    /// The word at a byte offset, which is rounded down to a multiple of 8.
-    #[inline]
-    pub fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: in bounds and aligned, and every process treats it as an atomic.
-        unsafe { AtomicU64::from_ptr(self.span().part(offset & !7, 8).as_ptr().cast()) }
-    }
-
-    /// As [`Self::word`], with the `len` bytes that follow it.
-    #[inline]
-    pub fn record(&self, offset: usize, len: usize) -> (&AtomicU64, Span<'_>) {
-        Records(self.span()).at(offset, len)
-    }
-
-    /// A part of the mapping, from a byte offset that is rounded down to a multiple of 8.
-    #[inline]
-    pub fn records(&self, offset: usize, len: usize) -> Records<'_> {
-        Records(self.span().part(offset & !7, len))
-    }
-
-    /// Gets sole ownership of the cache lines of a part of the mapping, whose contents are lost.
-    ///
-    /// A store to each line does it fastest. Prefetches are dropped once a few are under way, and on some
-    /// CPUs do not take a line from those that share it.
-    #[inline(always)]
-    pub fn take_over(&self, lines: Span) {
-        let lines = self.own(lines);
-        for offset in (0..lines.len()).step_by(CACHE_LINE) {
-            // SAFETY: within the mapping, which is writable and cannot fault.
-            unsafe { lines.as_ptr().add(offset).write_volatile(0) };
-        }
-    }
-
-    /// Reads a part of the mapping from memory into the caches. Four streams at once bring it a quarter
-    /// sooner than the one of a plain copy.
-    #[inline(always)]
-    pub fn pull(&self, lines: Span) {
-        const STREAMS: usize = 4;
-        let lines = self.own(lines);
-        let each = lines.len() / (STREAMS * CACHE_LINE) * CACHE_LINE;
-        for offset in (0..each).step_by(CACHE_LINE) {
-            for stream in 0..STREAMS {
-                // SAFETY: within the mapping, which cannot fault.
-                unsafe { lines.as_ptr().add(stream * each + offset).read_volatile() };
-            }
-        }
-    }
-
-    /// # Panics
-    /// Unless `part` lies in the mapping.
-    #[inline(always)]
-    fn own(&self, part: Span) -> Span<'_> {
-        let offset = part.address().wrapping_sub(self.span().address());
-        self.span().part(offset as usize, part.len())
-    }
-
-    /// The 32-bit word at a byte offset, which is rounded down to a multiple of 4.
-    #[inline]
-    pub fn half_word(&self, offset: usize) -> &AtomicU32 {
-        // SAFETY: in bounds and aligned, and every process treats it as an atomic.
-        unsafe { AtomicU32::from_ptr(self.span().part(offset & !3, 4).as_ptr().cast()) }
-    }
 }
 
-/// A part of a mapping that starts on a word.
-#[derive(Clone, Copy)]
-pub struct Records<'a>(Span<'a>);
-
-impl<'a> Records<'a> {
-    /// As [`Mapping::record`].
-    #[inline]
-    pub fn at(self, offset: usize, len: usize) -> (&'a AtomicU64, Span<'a>) {
-        let whole = self.0.part(offset & !7, 8 + len);
-        // SAFETY: in bounds and aligned, and every process treats it as an atomic.
-        let word = unsafe { AtomicU64::from_ptr(whole.as_ptr().cast()) };
-        (word, whole.part(8, len))
-    }
-}
-
-impl Drop for Mapping {
+impl Drop for Range {
     fn drop(&mut self) {
         // SAFETY: nothing borrows the mapping any more.
         let _ = unsafe { munmap(self.start, self.len) };

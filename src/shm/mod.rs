@@ -1,6 +1,9 @@
-//! Shared memory: the arena, and mappings of it.
+//! Shared memory: the arena, mappings of it, and typed layouts in those. Nothing here needs a thread,
+//! XPMEM or a peer.
 
-pub mod area;
 pub mod arena;
+mod free_list;
+pub mod layout;
 pub mod mapping;
 pub mod segment;
+pub mod store;

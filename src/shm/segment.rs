@@ -13,11 +13,16 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use nix::unistd::{Pid, geteuid};
 
 use crate::error::{During, Error, Result};
-use crate::os::host::{page_size, random};
+use crate::hash::mix;
+use crate::os::host::page_size;
 use crate::shm::mapping::Mapping;
 
 /// The upper half of every key. It shows in `/proc/PID/maps`, as `/SYSV7870....`.
 const KEY_PREFIX: i32 = 0x7870_0000;
+const KEYS: u16 = 16;
+const ATTEMPTS: usize = 1 << 16;
+/// An arena's segment cannot grow, so it has this length from the start.
+pub const SEGMENT_BYTES: u64 = 1 << 40;
 const ATTACHING: &str = "attaching System V memory (see ulimit -v and vm.max_map_count)";
 
 /// A segment's id. It may be anyone's, or nobody's.
@@ -39,19 +44,46 @@ impl Segment {
     pub fn create(len: u64) -> Result<(Self, Mapping)> {
         refuse_if_locked()?;
         let flags = libc::IPC_CREAT | libc::IPC_EXCL | libc::SHM_NORESERVE | 0o600;
-        let segment = loop {
-            let key = KEY_PREFIX | i32::from(random() as u16);
+        let mut failure = Errno::EEXIST;
+        for key in keys().cycle().take(ATTEMPTS) {
             // SAFETY: the call takes no pointer.
-            match Errno::result(unsafe { libc::shmget(key, len as usize, flags) }) {
-                Err(Errno::EEXIST) => {}
-                id => break Self(id.during("creating System V memory (see ipcs -l)")?),
+            let segment = match Errno::result(unsafe { libc::shmget(key, len as usize, flags) }) {
+                Ok(id) => Self(id),
+                Err(Errno::EEXIST) => continue,
+                Err(errno) => {
+                    failure = errno;
+                    break;
+                }
+            };
+            // Removing it sooner would destroy it.
+            let whole = segment.attach();
+            segment.remove();
+            match whole {
+                // A process that was starting took it for a leftover.
+                Err(Error::System(_, Errno::EINVAL | Errno::EIDRM)) => {}
+                whole => return Ok((segment, whole?.part(0, page_size())?)),
             }
-        };
-        // Removing it sooner would destroy it. A kill in between leaves it behind, without pages.
-        let whole = segment.attach();
+        }
+        Err(failure).during("creating System V memory (see ipcs -l)")
+    }
+
+    /// No call makes a segment that ends with its maker, so a kill between two calls leaves one, without
+    /// pages. This removes any such of this user's.
+    pub fn remove_leftovers() {
+        let lens = [page_size() as u64, SEGMENT_BYTES];
+        let is_left = |it: Status| it.is_ours && it.attachments == 0 && lens.contains(&it.len);
+        for key in keys() {
+            // SAFETY: the call takes no pointer.
+            let segment = Self(unsafe { libc::shmget(key, 0, 0) });
+            if segment.0 >= 0 && segment.status().is_ok_and(is_left) {
+                segment.remove();
+            }
+        }
+    }
+
+    fn remove(self) {
         // SAFETY: this command takes no buffer.
-        unsafe { libc::shmctl(segment.0, libc::IPC_RMID, std::ptr::null_mut()) };
-        Ok((segment, whole?.part(0, page_size())?))
+        unsafe { libc::shmctl(self.0, libc::IPC_RMID, std::ptr::null_mut()) };
     }
 
     pub fn status(self) -> nix::Result<Status> {
@@ -87,6 +119,12 @@ impl Segment {
         whole.len = self.status().during(ATTACHING)?.len;
         Ok(whole)
     }
+}
+
+/// A segment has its key only until it is removed, so a few serve all of a user's processes.
+fn keys() -> impl Iterator<Item = i32> + Clone {
+    let first = mix(geteuid().as_raw().into()) as u16;
+    (0..KEYS).map(move |step| KEY_PREFIX | i32::from(first.wrapping_add(step)))
 }
 
 /// Where the kernel fills each new mapping at once, attaching would take all of the node's memory.
@@ -134,13 +172,30 @@ impl Drop for Whole {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
 
-    const LEN: u64 = 1 << 40;
+    use crate::shm::layout::Shared;
+    use crate::sync::Word;
+
+    const LEN: u64 = SEGMENT_BYTES;
+
+    fn word(mapping: &Mapping) -> Shared<Word> {
+        Shared::at(mapping, 0).unwrap()
+    }
+
+    #[test]
+    fn what_a_killed_maker_left_is_removed() {
+        let flags = libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600;
+        // SAFETY: the call takes no pointer.
+        let left = Segment(unsafe { libc::shmget(keys().last().unwrap(), LEN as usize, flags) });
+        assert!(left.0 >= 0);
+        Segment::remove_leftovers();
+        assert!(left.status().is_err());
+    }
 
     #[test]
     fn parts_show_the_same_pages_and_keep_the_segment() {
@@ -150,9 +205,9 @@ mod tests {
         let parts: Vec<_> = (0..300)
             .map(|_| segment.map(last_page, 8).unwrap())
             .collect();
-        parts[0].word(0).store(7, Relaxed);
-        assert_eq!(parts[299].word(0).load(Relaxed), 7);
-        assert_eq!(first.word(0).load(Relaxed), 0);
+        word(&parts[0]).store(7, Relaxed);
+        assert_eq!(word(&parts[299]).load(Relaxed), 7);
+        assert_eq!(word(&first).load(Relaxed), 0);
         drop(first);
         assert_eq!(segment.status().unwrap().len, LEN);
     }

@@ -3,11 +3,10 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::{Export, KEY_LEN, Remote, Rights};
-use crate::rma::access::Direction;
-use crate::span::Span;
+use crate::boundary::catch;
+use crate::span::{Buffer, Direction, SpanMut};
 use crate::{Error, Result};
 
 const _: () = assert!(KEY_LEN == 88, "XPSHM_KEY_SIZE");
@@ -41,7 +40,7 @@ fn code(error: Error) -> c_int {
 
 fn status(body: impl FnOnce() -> Result<()>) -> c_int {
     let panicked = Error::System("an internal error", nix::Error::ENOTRECOVERABLE);
-    let Err(error) = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(panicked)) else {
+    let Err(error) = catch(body, || Err(panicked)) else {
         return 0;
     };
     let message = CString::new(error.to_string()).unwrap_or_default();
@@ -132,7 +131,7 @@ extern "C" fn xpshm_export_key(
 }
 
 fn close<T>(object: Option<Box<T>>) {
-    let _ = catch_unwind(AssertUnwindSafe(|| drop(object)));
+    catch(|| drop(object), || ());
 }
 
 #[unsafe(no_mangle)]
@@ -173,9 +172,12 @@ unsafe fn copy(
             return Err(NULL);
         }
         // SAFETY: by the contract.
-        let (ranges, packed) = unsafe { (array(ranges, count)?, Span::new(buffer, len)) };
+        let (ranges, packed) =
+            unsafe { (array(ranges, count)?, SpanMut::new(buffer.cast_mut(), len)) };
         let extents = ranges.iter().map(|range| (range.offset, range.len));
-        remote.ok_or(NULL)?.copy(direction, extents, packed)
+        remote
+            .ok_or(NULL)?
+            .copy(extents, Buffer::new(direction, packed))
     })
 }
 

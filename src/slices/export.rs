@@ -2,12 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::sync::Arc;
 
-use super::KEY_LEN;
-use crate::cpu::copy::copy;
-use crate::peer::wire::{Record, covers, rights};
-use crate::rma::registry::{NO_SLOT, Registration};
-use crate::span::Span;
+use super::session::{KEY_LEN, Session};
+use crate::cpu::copy;
+use crate::os::guard::{self, Cover};
+use crate::peer::wire::Record;
+use crate::rma::key::{Key, rights};
+use crate::rma::registry::{Allocation, Registration};
+use crate::span::{Buffer, Span, SpanMut, covers};
 use crate::{Error, Result};
 
 /// What the holder of a key may do.
@@ -35,31 +38,37 @@ impl Rights {
 pub struct Export {
     /// `None` once revoked.
     registration: Option<Registration>,
-    /// Owned, so that a forgotten export leaks the bytes that its key still reaches.
-    heap: Option<Vec<u8>>,
-    memory: Span<'static>,
+    owner: Owner,
+    memory: SpanMut<'static>,
     key: [u8; KEY_LEN],
+    _session: Arc<Session>,
 }
 
-// SAFETY: the memory belongs to no thread, and only guarded copies touch it.
-unsafe impl Send for Export {}
-// SAFETY: as above. Those copies are opaque to the compiler, and already race with peers.
-unsafe impl Sync for Export {}
+/// The export owns its memory where it can, so that one that is forgotten leaks the bytes that its key
+/// still reaches.
+enum Owner {
+    Arena(#[expect(dead_code, reason = "it is only kept")] Allocation),
+    Heap(Vec<u8>),
+    Caller,
+}
 
 impl Export {
     /// Allocates `len` zeroed bytes that peers map. This is the fastest kind.
     pub fn allocate(len: usize, rights: Rights) -> Result<Self> {
-        let registration = Registration::allocate(ready()?, len.max(1), rights.bits())?;
-        let start = registration.allocated().expect("just allocated").as_ptr();
-        // SAFETY: the registration keeps the mapping until the export ends.
-        Self::publish(registration, unsafe { Span::new(start, len) })
+        let session = Session::join()?;
+        let allocation = session.runtime.context.registry.allocate(len)?;
+        let start = allocation.span().as_ptr();
+        // SAFETY: the export keeps the allocation.
+        unsafe { Self::publish(session, (start, len), rights, Owner::Arena(allocation)) }
     }
 
     /// Exports a vector where it is. [`Self::into_vec`] gives it back; an error drops it.
     pub fn new(mut bytes: Vec<u8>, rights: Rights) -> Result<Self> {
         // SAFETY: the export keeps the vector, and leaves it alone until the key is revoked.
         let mut export = unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len(), rights) }?;
-        export.heap = Some(bytes);
+        if !bytes.is_empty() {
+            export.owner = Owner::Heap(bytes);
+        }
         Ok(export)
     }
 
@@ -74,24 +83,44 @@ impl Export {
             return Self::allocate(0, rights);
         }
         // SAFETY: by the contract.
-        let memory = unsafe { Span::new(start, len) };
-        Self::publish(Registration::new(ready()?, memory, rights.bits())?, memory)
+        unsafe { Self::publish(Session::join()?, (start, len), rights, Owner::Caller) }
     }
 
-    fn publish(registration: Registration, memory: Span<'static>) -> Result<Self> {
-        let mut wire = registration.key(None, true);
-        if wire.slot == NO_SLOT {
-            return Err(Error::Invalid("this process has too many exports"));
+    /// # Safety
+    /// As for [`Self::from_raw`].
+    unsafe fn publish(
+        session: Arc<Session>,
+        (start, len): (*mut u8, usize),
+        rights: Rights,
+        owner: Owner,
+    ) -> Result<Self> {
+        let runtime = &session.runtime;
+        runtime.admit_peers();
+        // SAFETY: by the contract.
+        let (registration, memory) = unsafe {
+            (
+                runtime
+                    .context
+                    .registry
+                    .register((start, len), rights.bits())?,
+                SpanMut::new(start, len),
+            )
+        };
+        registration.check_has_key()?;
+        let (mut wire, mut key) = (registration.key(None, true), [0; KEY_LEN]);
+        if wire.flags & Key::IN_SEGMENT != 0 {
+            wire.check_pages();
         }
-        // An allocation is whole pages.
-        wire.len = memory.len() as u64;
-        let mut key = [0; KEY_LEN];
         wire.pack(&mut key);
+        if rights == Rights::ReadWrite {
+            copy::note_written_by_peer(*memory);
+        }
         Ok(Self {
             registration: Some(registration),
-            heap: None,
+            owner,
             memory,
             key,
+            _session: session,
         })
     }
 
@@ -117,32 +146,41 @@ impl Export {
 
     /// Fills `target` from the bytes at `offset`.
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
-        let source = self.part(offset, target.len())?;
-        copy(Span::of_mut(target), source)
+        self.transfer(offset, Buffer::Get(SpanMut::of(target)))
     }
 
     /// Puts `source` at `offset`, whatever the rights of peers.
     pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
-        // SAFETY: borrowed for the call, and only read.
-        let source = unsafe { Span::new(source.as_ptr(), source.len()) };
-        copy(self.part(offset, source.len())?, source)
+        self.transfer(offset, Buffer::Put(Span::of(source)))
     }
 
     /// Revokes the key, and returns the vector that was exported, or else a copy of the bytes.
     pub fn into_vec(mut self) -> Result<Vec<u8>> {
-        if self.heap.is_none() {
-            let mut bytes = vec![0; self.len()];
-            self.read(0, &mut bytes)?;
-            return Ok(bytes);
-        }
         self.revoke();
-        Ok(self.heap.take().unwrap_or_default())
+        if let Owner::Heap(bytes) = &mut self.owner {
+            return Ok(std::mem::take(bytes));
+        }
+        let mut bytes = vec![0; self.len()];
+        self.read(0, &mut bytes).map(|()| bytes)
     }
 
-    fn part(&self, offset: usize, len: usize) -> Result<Span<'_>> {
-        covers(0, self.len() as u64, offset as u64, len as u64)
-            .then(|| self.memory.part(offset, len))
-            .ok_or(Error::OutOfRange)
+    fn transfer(&self, offset: usize, local: Buffer) -> Result<()> {
+        if !covers(0, self.len() as u64, offset as u64, local.len() as u64) {
+            return Err(Error::OutOfRange);
+        }
+        let exported = self.memory.part(offset, local.len());
+        let copy = || {
+            let _cover = Cover::renew();
+            copy::try_transfer(local, exported, local.len())
+        };
+        let other_end = Buffer::new(local.direction().reversed(), exported);
+        copy().or_else(|fault| {
+            if guard::let_program_open(other_end) {
+                copy()
+            } else {
+                Err(fault)
+            }
+        })
     }
 
     fn revoke(&mut self) {
@@ -150,12 +188,6 @@ impl Export {
             registration.revoke();
         }
     }
-}
-
-fn ready() -> Result<&'static crate::runtime::Process> {
-    let process = super::process()?;
-    process.open_for_transfers();
-    Ok(process)
 }
 
 impl Drop for Export {

@@ -21,35 +21,9 @@
 mod c;
 mod export;
 mod remote;
-
-use std::sync::LazyLock;
+mod session;
 
 pub use export::{Export, Rights};
 pub use remote::Remote;
 
-use crate::peer::wire::{Key, Record};
-use crate::runtime::Process;
-use crate::settings::Settings;
-use crate::{Error, Result};
-
-/// The length of a key, in bytes.
-pub const KEY_LEN: usize = Key::PACKED_LEN;
-
-/// This process's state, which the first call sets up from the settings unless UCX already has.
-fn process() -> Result<&'static Process> {
-    static SETTINGS: LazyLock<std::result::Result<Settings, String>> =
-        LazyLock::new(|| Settings::read().map_err(|bad| bad.to_string()));
-    let process = match Process::current() {
-        Some(process) => process,
-        None => {
-            let settings = SETTINGS.as_ref().map_err(|bad| Error::Invalid(bad))?;
-            crate::log::start(settings.log);
-            Process::start(settings)?
-        }
-    };
-    static FAILURE: std::sync::OnceLock<String> = std::sync::OnceLock::new();
-    match process.forced_variant_failure() {
-        Some(failure) => Err(Error::Invalid(FAILURE.get_or_init(|| failure))),
-        None => Ok(process),
-    }
-}
+pub use session::KEY_LEN;

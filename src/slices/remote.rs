@@ -1,26 +1,22 @@
 //! The side that holds a key.
-#![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::peer::wire::{Key, Record};
-use crate::rma::access::{Access, Direction};
-use crate::rma::key::{ErrorMode, RemoteKey};
-use crate::runtime::Process;
-use crate::span::Span;
+use super::session::Session;
+use crate::peer::open::has_stopped_sharing;
+use crate::peer::wire::Record;
+use crate::rma::key::Key;
+use crate::rma::many;
+use crate::rma::remote_key::{ErrorMode, RemoteKey};
+use crate::span::{Buffer, Span, SpanMut, Transfer};
 use crate::{Error, Result};
-
-thread_local! {
-    /// A thread stands for a worker: one budget of windows serves all the keys that it uses.
-    static ACCESS: Cell<Option<Box<Access>>> = const { Cell::new(None) };
-}
 
 /// Another process's [`Export`](super::Export). Threads may share it.
 pub struct Remote {
-    process: &'static Process,
     key: RemoteKey,
+    session: Arc<Session>,
 }
 
 impl Remote {
@@ -31,11 +27,17 @@ impl Remote {
         if wire.flags & Key::REVOCABLE == 0 {
             return Err(Error::Malformed("key"));
         }
-        let process = super::process()?;
-        process.directory.forget_dead();
-        let key = RemoteKey::open(process, wire, ErrorMode::None)?;
-        key.is_valid()?;
-        Ok(Self { process, key })
+        let session = Session::join()?;
+        session.tidy();
+        let key = RemoteKey::open(&session.runtime.context, wire, ErrorMode::Slices);
+        match key.and_then(|key| key.is_valid().map(|()| key)) {
+            Ok(key) => Ok(Self { key, session }),
+            // With its last export, a process gives up all of its shared memory.
+            Err(Error::Unreachable(_) | Error::PeerGone) if has_stopped_sharing(wire.owner) => {
+                Err(Error::StaleKey)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// The export's length in bytes.
@@ -53,33 +55,30 @@ impl Remote {
     /// They may be unsorted, overlapping or empty. Nothing is copied if one is out of bounds, or if
     /// their lengths do not add up to that of `target`.
     pub fn gather(&self, ranges: &[Range<usize>], target: &mut [u8]) -> Result<()> {
-        self.copy(Direction::Get, extents(ranges), Span::of_mut(target))
+        self.copy(extents(ranges), Buffer::Get(SpanMut::of(target)))
     }
 
     /// Writes consecutive parts of `source` to the ranges. Where they overlap, the later one wins.
     ///
     /// It makes the same checks as [`Self::gather`].
     pub fn scatter(&self, ranges: &[Range<usize>], source: &[u8]) -> Result<()> {
-        // SAFETY: borrowed for the call, and only read.
-        let source = unsafe { Span::new(source.as_ptr(), source.len()) };
-        self.copy(Direction::Put, extents(ranges), source)
+        self.copy(extents(ranges), Buffer::Put(Span::of(source)))
     }
 
     /// `extents` are offsets and lengths.
     pub(super) fn copy(
         &self,
-        direction: Direction,
         extents: impl Iterator<Item = (usize, usize)> + Clone,
-        packed: Span,
+        packed: Buffer,
     ) -> Result<()> {
-        if self.process.is_inherited() {
+        if self.session.runtime.local().is_inherited() {
             return Err(Error::Invalid("a forked child must open the key anew"));
         }
         let start = self.key.wire.start;
         let mut total = 0usize;
         for (offset, len) in extents.clone() {
             let address = start.wrapping_add(offset as u64);
-            self.key.covers(address, len, direction.right())?;
+            self.key.covers(address, len, packed.direction().right())?;
             total = total.saturating_add(len);
         }
         if total != packed.len() {
@@ -88,17 +87,20 @@ impl Remote {
             ));
         }
         let mut used = 0;
-        let pairs = extents.map(move |(offset, len)| {
+        let transfers = extents.map(move |(offset, len)| {
             used += len;
-            (packed.part(used - len, len), start + offset as u64)
+            Transfer {
+                local: packed.part(used - len, len),
+                remote: start + offset as u64,
+            }
         });
-        // The thread's storage may be gone as it ends, or be the parent's after a fork.
-        let access = (ACCESS.try_with(Cell::take).ok().flatten())
-            .filter(|access| std::ptr::eq(access.process, self.process))
-            .unwrap_or_else(|| Box::new(Access::new(self.process)));
-        let outcome = access.copy_many(&self.key, direction, pairs);
-        let _ = ACCESS.try_with(|kept| kept.set(Some(access)));
-        outcome
+        match self
+            .session
+            .with_access(|access| many::copy(access, &self.key, transfers))
+        {
+            Err(Error::PeerGone) if self.key.peer.has_closed() => Err(Error::StaleKey),
+            outcome => outcome,
+        }
     }
 }
 

@@ -6,10 +6,11 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
-use super::boundary::{Fields, shield, status, zero};
-use super::plugin::Plugin;
-use super::release::Release;
-use super::sys::{ConfigEntry, Function, Status};
+use super::abi::libuct::Libuct;
+use super::abi::release::Release;
+use super::abi::{ConfigEntry, Fields, Function, Status};
+use super::calls::{status, zero};
+use crate::boundary::enter;
 use crate::settings::{ALL, PREFIX, Setting, Settings};
 
 type Value = *mut c_char;
@@ -67,9 +68,9 @@ pub fn settings_table(release: &Release, settings: &'static [Setting]) -> *const
 }
 
 /// The settings that every UCX interface has. Nested, they also answer to names without our prefix.
-pub fn iface_table(plugin: &Plugin) -> *const c_void {
+pub fn iface_table(libuct: &Libuct) -> *const c_void {
     let address = |symbol: &u8| ptr::from_ref(symbol).cast();
-    let imports = &plugin.imports;
+    let imports = &libuct.imports;
     let parser = [
         address(imports.ucs_config_sscanf_table),
         ptr::null(),
@@ -78,7 +79,7 @@ pub fn iface_table(plugin: &Plugin) -> *const c_void {
         address(imports.ucs_config_help_table),
     ];
     table(std::iter::once(field(
-        plugin.release,
+        libuct.release,
         [""; 3],
         0,
         parser,
@@ -88,8 +89,8 @@ pub fn iface_table(plugin: &Plugin) -> *const c_void {
 
 /// UCP's `UCX_TLS`, from the environment or from UCX's files. The parser is public only for a
 /// component's settings, so it is given a component that has nothing else, and is not registered.
-pub fn transports(plugin: &Plugin) -> Option<String> {
-    let (release, imports) = (plugin.release, &plugin.imports);
+pub fn transports(libuct: &Libuct) -> Option<String> {
+    let (release, imports) = (libuct.release, &libuct.imports);
     let mut parser = [zero as Function; 5];
     parser[0] = ptr::from_ref(imports.ucs_config_sscanf_string).cast();
     parser[3] = ptr::from_ref(imports.ucs_config_release_string).cast();
@@ -119,12 +120,14 @@ pub fn transports(plugin: &Plugin) -> Option<String> {
 }
 
 /// Has UCX read the environment and its files. It reports a wrong value itself.
-pub fn read(plugin: &Plugin) -> Result<Settings, Status> {
-    let component = *plugin.settings_component.get().ok_or(Status::NO_DEVICE)? as *const u8;
+///
+/// # Safety
+/// The component is registered, with a [`settings_table`] of all settings.
+pub unsafe fn read(libuct: &Libuct, component: *const u8) -> Result<Settings, Status> {
     let mut config = ptr::null_mut();
     // SAFETY: the component is registered, and null asks for no prefix and no file.
     let status = unsafe {
-        (plugin.imports.uct_md_config_read)(component, ptr::null(), ptr::null(), &mut config)
+        (libuct.imports.uct_md_config_read)(component, ptr::null(), ptr::null(), &mut config)
     };
     if status != Status::OK {
         return Err(status);
@@ -139,12 +142,12 @@ pub fn read(plugin: &Plugin) -> Result<Settings, Status> {
         )
     });
     // SAFETY: it came from `uct_md_config_read`, and is not used again.
-    unsafe { (plugin.imports.uct_config_release)(config) };
+    unsafe { (libuct.imports.uct_config_release)(config) };
     settings.map_err(|_| Status::INVALID_PARAM)
 }
 
 unsafe extern "C" fn parse(text: *const c_char, value: *mut Value, setting: &Setting) -> c_int {
-    shield(0, || {
+    enter(|| {
         // SAFETY: UCX passes a string.
         let text = unsafe { CStr::from_ptr(text) };
         let valid = setting
@@ -169,7 +172,7 @@ unsafe extern "C" fn print(
     _: &Setting,
 ) -> c_int {
     // SAFETY: UCX passes a buffer of that capacity, and a field that `parse` has filled.
-    unsafe { libc::snprintf(buffer, capacity, c"%s".as_ptr(), *value) };
+    enter(|| unsafe { libc::snprintf(buffer, capacity, c"%s".as_ptr(), *value) });
     1
 }
 
@@ -185,13 +188,13 @@ unsafe extern "C" fn free(value: &mut Value, _: &Setting) {
     let text = std::mem::replace(value, ptr::null_mut());
     if !text.is_null() {
         // SAFETY: `parse` or `clone` made it, and the field no longer has it.
-        drop(unsafe { CString::from_raw(text) });
+        enter(|| drop(unsafe { CString::from_raw(text) }));
     }
 }
 
 /// UCX's message for a wrong value leaves out the prefix, so this gives the whole name.
 unsafe extern "C" fn help(buffer: *mut c_char, capacity: usize, setting: &Setting) {
-    shield((), || {
+    enter(|| {
         let text = CString::new(format!(
             "{PREFIX}{} accepts {}",
             setting.name, setting.accepts

@@ -1,36 +1,22 @@
-//! All that knows UCX. It is a C interface throughout, so `unsafe` is allowed in the modules that
-//! UCX calls, and stops at the calls into `transport`.
+//! All that knows UCX. It is a C interface throughout, so `unsafe` is allowed in the modules that UCX
+//! calls, and stops at the calls into the rest of the crate.
 //!
-//! The plugin is two UCX components with one transport name, because capabilities are per interface:
-//! `queue` has messages and what needs a mapping, and `copy` has zero-copy on any memory.
+//! UCX's capabilities are per interface, so the one transport name `xpshm` is several components:
+//!
+//! | Component | Module | Offers |
+//! |---|---|---|
+//! | `xpshm` | [`am`] | Messages, and the one-sided operations that need a mapping |
+//! | `xpshm_copy`, `xpshm_safe` | [`zcopy`] | Zero-copy put and get on any host memory |
+//! | `xpshm_decoy` | [`passive`] | Nothing: it keeps UCX's own xpmem from taking large messages |
 
-pub mod library;
-pub mod plugin;
-pub mod release;
-
-mod address;
-pub mod boundary;
-mod component;
+pub mod abi;
+mod am;
+mod base;
+mod calls;
 mod config;
-mod copy;
-mod cost;
-mod decoy;
-mod descriptors;
-mod domain;
-mod ep;
-#[cfg(test)]
-mod header_tests;
-mod iface;
-mod md;
-mod messages;
 mod neighbours;
-mod one_sided;
-mod pending;
-mod queue;
-mod signs;
-mod sys;
-mod trace;
-mod wireup;
+mod passive;
+mod plugin;
+mod quirks;
+pub mod register;
 mod zcopy;
-
-pub use sys::Status;

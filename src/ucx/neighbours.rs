@@ -3,10 +3,9 @@
 
 use std::ffi::{CStr, c_void};
 
-use super::library::Library;
-use super::release::Release;
-use super::sys::flags::component_attr_field::MD_RESOURCE_COUNT;
-use super::sys::{ComponentAttr, Status};
+use super::abi::flags::component_attr_field::MD_RESOURCE_COUNT;
+use super::abi::libuct::Libuct;
+use super::abi::{ComponentAttr, Status};
 use crate::os::huge_pages;
 
 /// The components that copy to and from a GPU, each with its transport's names in `UCX_TLS`.
@@ -18,6 +17,7 @@ const GPUS: [(&CStr, &[&str]); 4] = [
 ];
 const SYSV: &[&str] = &["sysv", "sm", "shm", "mm"];
 const POSIX: &[&str] = &["posix", "sm", "shm", "mm"];
+const NETWORKS: &[&str] = &["tcp", "ib", "rc", "dc", "ud"];
 const XPMEM: &[&str] = &["xpmem", "sm", "shm", "mm"];
 
 #[derive(Clone, Copy)]
@@ -29,16 +29,19 @@ pub struct Neighbours {
     use_huge_pages: bool,
     /// UCX's own xpmem transport is at work.
     pub have_xpmem: bool,
+    /// `UCX_TLS` lets some other transport reach the processes of this node.
+    pub can_replace_us: bool,
 }
 
 impl Neighbours {
     /// `transports` is the value of `UCX_TLS`.
-    pub fn find(libuct: Library, release: &Release, transports: &str) -> Self {
+    pub fn find(libuct: &Libuct, transports: &str) -> Self {
         let allowed = |names| allows(transports, names);
-        let works = |(name, names)| allowed(names) && has_device(libuct, release, name);
+        let works = |(name, names)| allowed(names) && has_device(libuct, name);
         Self {
             stage_for_gpu: (allowed(SYSV) || allowed(POSIX)) && GPUS.into_iter().any(works),
             use_huge_pages: allowed(SYSV),
+            can_replace_us: allowed(SYSV) || allowed(POSIX) || allowed(NETWORKS),
             have_xpmem: works((c"xpmem", XPMEM)),
         }
     }
@@ -63,11 +66,13 @@ fn allows(list: &str, names: &[&str]) -> bool {
 }
 
 /// A module that is installed, but finds no device, lists no memory domain.
-fn has_device(libuct: Library, release: &Release, name: &CStr) -> bool {
+fn has_device(libuct: &Libuct, name: &CStr) -> bool {
     type Query = unsafe extern "C" fn(*const u8, &mut ComponentAttr) -> Status;
     let (Some(component), Some(query)) = (
-        libuct.component(release, name.to_bytes_with_nul()),
-        libuct.symbol(c"uct_component_query"),
+        libuct
+            .library
+            .component(libuct.release, name.to_bytes_with_nul()),
+        libuct.library.symbol(c"uct_component_query"),
     ) else {
         return false;
     };

@@ -29,6 +29,14 @@ fn c_case(words: &str) -> Job {
     Job::new(program).args(words.split_whitespace())
 }
 
+fn guest_case(words: &str) -> Job {
+    let program = linked(
+        "slices_guest",
+        &["harness.c", "confine.c", "slices_guest.c"],
+    );
+    Job::new(program).args(words.split_whitespace())
+}
+
 fn scatter_list() -> Job {
     let sources = [&HARNESS[..], &["ucp_side.c", "ucp_sgl.c"]].concat();
     let program = Fixture::new("ucp_sgl", &sources).ucx(Ucx::NEWEST).build();
@@ -57,6 +65,38 @@ fn c_keeps_the_order_of_overlapping_ranges() {
 #[test]
 fn c_failures_are_errors_that_change_nothing() {
     each(Route::HOST_ZERO_COPY, |&route| check_c_failures(route));
+}
+
+#[test]
+fn nothing_is_written_into_the_program_that_an_exporter_execs() {
+    each([1, 5000], |ranges| {
+        let job = guest_case(&format!("exec_during_scatter ranges={ranges}"));
+        assert_eq!(run_quietly(Route::Cma.force(job)).bytes().cma, 4 << 20);
+    });
+}
+
+#[test]
+fn a_closed_export_leaves_nothing_behind() {
+    assert!(
+        run_quietly(guest_case("closed_during_gather"))
+            .bytes()
+            .memfd
+            > 0
+    );
+    run_quietly(guest_case("last_export_closed"));
+}
+
+#[test]
+fn a_fault_is_an_error_whatever_the_program_does_to_its_signals() {
+    each(Route::HOST_ZERO_COPY, |&route| {
+        let job = route.force(guest_case("signals"));
+        route.assert_carried(&run_quietly(job), 40 << 20);
+    });
+}
+
+#[test]
+fn what_malloc_would_refuse_is_refused() {
+    run_quietly(guest_case("too_large"));
 }
 
 #[test]
@@ -101,32 +141,26 @@ fn ucx_scatters_a_list_through_the_plugin() {
     });
 }
 
-fn windows_serve_only_a_reused_export_that_fits() {
-    let bytes = |options| {
-        let outcome = run_quietly(Library::Open.offer(c_case(options)));
-        assert_eq!(outcome.bytes().total(), outcome.figure("large"));
-        outcome.bytes()
-    };
-    assert_eq!(bytes("overlaps rounds=1").xpmem, 0);
-    let reused = bytes("overlaps rounds=5");
-    assert!(
-        reused.cma > 0 && reused.xpmem == 4 * reused.cma,
-        "{reused:?}"
-    );
-    assert_eq!(bytes("overlaps rounds=5 UCX_XPSHM_MAX_WINDOWS=1").xpmem, 0);
+/// `process_vm_readv` on a peer that dies with attachments would get the caller killed.
+fn a_reader_outlives_an_exporter_with_attachments() {
+    each([500, 3000, 20_000], |microseconds| {
+        let job = guest_case(&format!("exporter_killed after={microseconds}"));
+        Route::XPMEM.assert_carried(&run_quietly(Library::Open.offer(job)), 4 << 20);
+    });
 }
 
 #[test]
 #[ignore = "needs the VM"]
 fn vm_slices_through_xpmem() {
-    let _ = (c_case(""), scatter_list());
+    let _ = (c_case(""), guest_case(""), scatter_list());
     Library::build_all();
     vm::run(|| {
         each([Library::Open, Library::HpeRanges], |&library| {
             check_carried(Route::Xpmem(library), c_case("overlaps"));
         });
         check_c_failures(Route::XPMEM);
-        windows_serve_only_a_reused_export_that_fits();
+        a_reader_outlives_an_exporter_with_attachments();
+        run_quietly(Route::XPMEM.force(guest_case("signals")));
         check_carried(Route::XPMEM, scatter_list());
         rust::check_against_model(Route::XPMEM, 12);
     });

@@ -124,6 +124,15 @@ impl Xpmem {
         self.0.driver.backend().cloned()
     }
 
+    /// False once the program has closed the device. The addresses of attachments may then be anything's.
+    /// It costs a system call.
+    pub fn is_open(&self) -> bool {
+        self.0
+            .driver
+            .backend()
+            .is_ok_and(|backend| backend.is_open())
+    }
+
     /// Whether one export covers the whole address space.
     pub fn exports_whole_space(&self) -> bool {
         self.0.whole.is_some()

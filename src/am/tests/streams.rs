@@ -1,33 +1,33 @@
 //! What is done for speed in streams and long messages, and that it loses nothing.
 
-use super::super::pace::STREAMED_EARLY;
 use super::*;
+use crate::cpu::tuning::STREAM_PREFETCH_BYTES;
 
-/// Senders that take a lane each, in this order, for as long as there are any.
-fn taking_lanes<const N: usize>(checker: &Checker, indexes: [u8; N]) -> [Talker; N] {
+/// Senders that take a fastbox each, in this order, for as long as there are any.
+fn taking_fastboxes<const N: usize>(checker: &Checker, indexes: [u8; N]) -> [Talker; N] {
     indexes.map(|index| {
         let mut talker = checker.talker(index);
-        talker.take_a_lane(checker);
+        talker.take_a_fastbox(checker);
         talker
     })
 }
 
 /// Sends `count` messages of `len` bytes with no reply between them. Returns how many fitted.
 fn burst(talker: &mut Talker, count: usize, len: usize, random: &mut fastrand::Rng) -> usize {
-    talker.pace.receive();
+    talker.traffic.receive();
     (0..count)
         .filter(|_| talker.try_send(len, len, random.u64(..)))
         .count()
 }
 
 #[test]
-fn a_stream_takes_over_only_what_has_been_read() {
+fn a_stream_prewrites_only_what_has_been_read() {
     let mut random = fastrand::Rng::with_seed(11);
     for slots in [2, 8, 16, 1024] {
         let checker = Checker::new(Geometry { slots, ..USUAL }, u64::MAX - 100);
-        let mut talkers = taking_lanes(&checker, [0, 1, 3, 5]);
+        let mut talkers = taking_fastboxes(&checker, [0, 1, 3, 5]);
         for _ in 0..300 {
-            let longest = [56, MAX_INLINE, STREAMED_EARLY + 20][random.usize(..3)];
+            let longest = [56, MAX_INLINE, STREAM_PREFETCH_BYTES + 20][random.usize(..3)];
             let len = random.usize(8..=longest);
             burst(
                 &mut talkers[random.usize(..4)],
@@ -46,24 +46,24 @@ fn a_stream_takes_over_only_what_has_been_read() {
 #[test]
 fn only_long_messages_to_a_distant_receiver_go_past_the_caches() {
     let mut random = fastrand::Rng::with_seed(12);
-    // Of these senders, some have a ring, some only a lane, and some neither.
+    // Of these senders, some have a ring, some only a fastbox, and some neither.
     let checker = Checker::new(
         Geometry {
-            lanes: WIDE_LANES + 2,
+            fastboxes: RINGS + 2,
             ..USUAL
         },
         0,
     );
-    let mut talkers = taking_lanes(&checker, [0, 1, 2, 3, 4, 5, 6]);
+    let mut talkers = taking_fastboxes(&checker, [0, 1, 2, 3, 4, 5, 6]);
     for (len, expected) in [(900, 0), (2000, 8), (4000, 10), (MAX_MESSAGE, 10)] {
-        let past_caches = talkers.each_mut().map(|talker| {
+        let non_temporal = talkers.each_mut().map(|talker| {
             assert_eq!(burst(talker, 10, len, &mut random), 10);
             checker.drain();
             assert!(checker.has_all_of(talker));
-            std::mem::take(&mut talker.past_caches)
+            std::mem::take(&mut talker.non_temporal)
         });
         assert_eq!(
-            past_caches,
+            non_temporal,
             [0, expected, 0, expected, 0, expected, 0],
             "{len} bytes"
         );
@@ -71,7 +71,7 @@ fn only_long_messages_to_a_distant_receiver_go_past_the_caches() {
 }
 
 #[test]
-fn a_stream_that_fills_its_ring_takes_over_no_unread_payload() {
+fn a_stream_that_fills_its_ring_prewrites_no_unread_payload() {
     let mut random = fastrand::Rng::with_seed(13);
     let checker = Checker::new(
         Geometry {
@@ -81,7 +81,7 @@ fn a_stream_that_fills_its_ring_takes_over_no_unread_payload() {
         0,
     );
     let mut talker = checker.talker(1);
-    talker.take_a_lane(&checker);
+    talker.take_a_fastbox(&checker);
     for _ in 0..100 {
         let len = random.usize(MAX_INLINE + 1..900);
         while talker.try_send(len, len, random.u64(..)) {}
@@ -93,36 +93,11 @@ fn a_stream_that_fills_its_ring_takes_over_no_unread_payload() {
 }
 
 #[test]
-fn a_message_that_faults_on_its_way_past_the_caches_is_not_sent() {
-    crate::os::guard::install();
-    let len = crate::os::host::page_size();
-    let file = tempfile::tempfile().unwrap();
-    file.set_len(len as u64).unwrap();
-    let shrunk = crate::shm::mapping::Mapping::new(&file, 0, len).unwrap();
-    file.set_len(0).unwrap();
-    for lanes in [0, 1] {
-        let checker = Checker::new(Geometry { lanes, ..SMALLEST }, 0);
-        let mut talker = checker.talker(1);
-        talker.take_a_lane(&checker);
-        let draft = SendParams {
-            label: 1,
-            capacity: 4000,
-            origin: 0,
-        };
-        let parts = Parts(std::iter::once(shrunk.span().part(0, 4000)));
-        let outcome = talker.sender.send(&talker.pace, draft, parts);
-        assert!(matches!(outcome, Ok(Err(Error::Fault))) && checker.poll() == 0);
-        assert!(talker.try_send(4000, 4000, 0) && checker.poll() == 1);
-        assert_eq!(talker.past_caches, 1);
-    }
-}
-
-#[test]
 fn a_poll_ends_with_the_last_fragment_of_a_message() {
     for (fragments, last) in (3..6).flat_map(|fragments| [(fragments, 8), (fragments, 500)]) {
         let checker = Checker::new(USUAL, 0);
         let mut talker = checker.talker(0);
-        talker.take_a_lane(&checker);
+        talker.take_a_fastbox(&checker);
         for _ in 0..2 {
             (1..fragments).for_each(|_| assert!(talker.try_send(MAX_MESSAGE, MAX_MESSAGE, 0)));
             assert!(talker.try_send(last, last, 0));
@@ -135,9 +110,9 @@ fn a_poll_ends_with_the_last_fragment_of_a_message() {
 fn a_poll_takes_one_stream_and_no_sender_starves() {
     let mut random = fastrand::Rng::with_seed(14);
     let checker = Checker::new(USUAL, 0);
-    let mut talkers: [_; 12] = taking_lanes(&checker, std::array::from_fn(|index| index as u8));
-    checker.receiver.cool();
-    checker.receiver.cool();
+    let mut talkers: [_; 12] = taking_fastboxes(&checker, std::array::from_fn(|index| index as u8));
+    checker.receiver.beat();
+    checker.receiver.beat();
     let (streams, quiet) = talkers.split_at_mut(3);
     for late in quiet {
         assert!(late.try_send(8, 8, 0));
@@ -156,14 +131,14 @@ fn a_poll_takes_one_stream_and_no_sender_starves() {
 }
 
 #[test]
-fn only_a_sender_with_a_lane_goes_round_the_cells() {
+fn only_a_sender_with_a_fastbox_goes_round_the_cells() {
     let geometry = Geometry {
-        lanes: WIDE_LANES + 1,
+        fastboxes: RINGS + 1,
         ..USUAL
     };
     let checker = Checker::new(geometry, 0);
-    let mut talkers = taking_lanes(&checker, [0, 2, 4, 6, 8]);
-    let [.., with_lane, without] = &mut talkers;
+    let mut talkers = taking_fastboxes(&checker, [0, 2, 4, 6, 8]);
+    let [.., with_fastbox, without] = &mut talkers;
     let places = |talker: &mut Talker, len: usize| {
         let places = RefCell::new(std::collections::HashSet::new());
         for _ in 0..200 {
@@ -177,15 +152,18 @@ fn only_a_sender_with_a_lane_goes_round_the_cells() {
         }
         places.into_inner().len()
     };
-    assert_eq!([places(with_lane, 200), places(with_lane, 2000)], [96, 32]);
-    assert_eq!([places(without, 200), places(without, 2000)], [1, 1]);
+    assert_eq!(
+        [places(with_fastbox, 200), places(with_fastbox, 2000)],
+        [96, 32]
+    );
+    assert_eq!([places(without, 200), places(without, 2000)], [128, 1]);
 }
 
 #[test]
 fn one_senders_fragments_do_not_slow_the_next() {
     let mut random = fastrand::Rng::with_seed(15);
     let checker = Checker::new(USUAL, 0);
-    let [mut long, mut short] = taking_lanes(&checker, [0, 2]);
+    let [mut long, mut short] = taking_fastboxes(&checker, [0, 2]);
     assert_eq!(burst(&mut long, 3, MAX_MESSAGE, &mut random), 3);
     checker.drain();
     assert_eq!(burst(&mut short, 20, 8, &mut random), 20);
@@ -195,20 +173,19 @@ fn one_senders_fragments_do_not_slow_the_next() {
 #[test]
 fn a_short_payload_leaves_the_large_cell_while_a_small_one_is_free() {
     let geometry = Geometry {
-        lanes: WIDE_LANES + 1,
+        fastboxes: RINGS + 1,
         large_cells: 1,
         ..USUAL
     };
     for turn in 0..3 {
         let checker = Checker::new(geometry, 0);
-        let mut talkers = taking_lanes(&checker, [0, 2, 4, 6, 8]);
-        let [.., with_lane, without] = &mut talkers;
+        let mut talkers = taking_fastboxes(&checker, [0, 2, 4, 6, 8]);
+        let [.., with_fastbox, without] = &mut talkers;
         for _ in 0..turn {
-            assert!(with_lane.try_send(200, 200, 0));
+            assert!(with_fastbox.try_send(200, 200, 0));
             checker.drain();
         }
-        assert!(without.try_send(200, 200, 0));
-        assert!((0..2).all(|_| with_lane.try_send(200, 200, 0)));
+        assert!((0..3).all(|_| with_fastbox.try_send(200, 200, 0)));
         assert!(without.sender.has_room(), "after {turn}");
     }
 }

@@ -6,20 +6,18 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use crate::shm::area::AtomicU64;
+use crate::sync::Word;
 
 /// The most units that a transfer can have.
 pub const MAX_UNITS: u32 = (1 << 24) - 1;
 
-/// Set in every posted job, so that a board whose pages were freed does not read as finished.
+/// Set in every posted job, so that a table whose pages were freed does not read as finished.
 const POSTED: u64 = 1 << 48;
 const HELD: u64 = 1 << 49;
 /// The helper has handed back a chunk, and claims no more.
 const REFUSED: u64 = 1 << 50;
 /// The initiator sleeps until the held chunk is done.
 const WAKE: u64 = 1 << 51;
-/// The helper has met a page that it could not read or write.
-const FAULTED: u64 = 1 << 52;
 
 #[derive(Clone, Copy)]
 struct State(u64);
@@ -51,7 +49,7 @@ pub enum Step {
     Done {
         helped: bool,
     },
-    /// The word is not what we posted: the board was closed, or damaged.
+    /// The word is not what we posted: the table was closed, or damaged.
     Lost,
 }
 
@@ -63,7 +61,7 @@ pub struct Front {
 
 impl Front {
     /// Posts a job, with its first `first` units already claimed.
-    pub fn post(word: &AtomicU64, first: u32, units: u32) -> Self {
+    pub fn post(word: &Word, first: u32, units: u32) -> Self {
         // Pairs with the acquire in `take_back`: the job's description is complete.
         word.store(State(POSTED).with(first..units), Release);
         Self {
@@ -73,7 +71,7 @@ impl Front {
     }
 
     /// `size` gets the unclaimed units and whether the helper has taken part, and says how many to take.
-    pub fn step(&mut self, word: &AtomicU64, size: impl Fn(u32, bool) -> u32) -> Step {
+    pub fn step(&mut self, word: &Word, size: impl Fn(u32, bool) -> u32) -> Step {
         // Pairs with the release in `finish`: the helper's bytes are in place.
         let mut state = State(word.load(Acquire));
         loop {
@@ -98,37 +96,28 @@ impl Front {
     }
 
     /// Returns whether the initiator may sleep. If so, the helper wakes it when its chunk is done.
-    pub fn request_wake(&self, word: &AtomicU64) -> bool {
+    pub fn request_wake(&self, word: &Word) -> bool {
         State(word.fetch_or(WAKE, Relaxed)).has(HELD)
     }
 }
 
 /// Whether there are units left that the helper may yet take.
-pub fn is_open_to_help(word: &AtomicU64) -> bool {
+pub fn is_open_to_help(word: &Word) -> bool {
     State(word.load(Relaxed)).is_open_to_help()
 }
 
-pub fn is_held(word: &AtomicU64) -> bool {
+pub fn is_held(word: &Word) -> bool {
     State(word.load(Relaxed)).has(HELD)
 }
 
-/// For the helper, before it hands back its chunk.
-pub fn note_fault(word: &AtomicU64) {
-    word.fetch_or(FAULTED, Relaxed);
-}
-
-pub fn has_faulted(word: &AtomicU64) -> bool {
-    State(word.load(Relaxed)).has(FAULTED)
-}
-
 /// As [`Front::request_wake`], for an initiator that leaves every unit to the helper.
-pub fn request_wake_at_end(word: &AtomicU64) -> bool {
+pub fn request_wake_at_end(word: &Word) -> bool {
     let state = State(word.fetch_or(WAKE, Relaxed));
     state.has(HELD) || state.is_open_to_help()
 }
 
 /// Claims up to `most` units at the back, if the job is open to help.
-pub fn take_back(word: &AtomicU64, size: impl Fn(u32) -> u32) -> Option<Range<u32>> {
+pub fn take_back(word: &Word, size: impl Fn(u32) -> u32) -> Option<Range<u32>> {
     let mut state = State(word.load(Relaxed));
     loop {
         let Range { start, end } = state.unclaimed();
@@ -155,7 +144,7 @@ pub enum Next {
 }
 
 /// Marks the held chunk as copied, and claims the next in the same step.
-pub fn finish(word: &AtomicU64, size: impl Fn(u32) -> u32) -> Next {
+pub fn finish(word: &Word, size: impl Fn(u32) -> u32) -> Next {
     let mut state = State(word.load(Relaxed));
     loop {
         let Range { start, end } = state.unclaimed();
@@ -179,7 +168,7 @@ pub fn finish(word: &AtomicU64, size: impl Fn(u32) -> u32) -> Next {
 }
 
 /// Gives the held chunk back, for the initiator to copy. Returns whether it must be woken.
-pub fn hand_back(word: &AtomicU64, chunk: &Range<u32>) -> bool {
+pub fn hand_back(word: &Word, chunk: &Range<u32>) -> bool {
     let give = |word| {
         let state = State(word);
         Some(state.with(state.unclaimed().start..chunk.end) & !HELD | REFUSED)

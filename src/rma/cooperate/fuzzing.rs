@@ -1,29 +1,25 @@
-//! What `crate::fuzzing` needs of a board's insides.
+//! What `crate::fuzzing` needs of a job table's insides.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::claim::Front;
-use super::table::{Chunking, Description, JOBS, JobTable};
-use crate::peer::wire::Key;
+use super::chunking::Chunking;
+use super::table::{Description, JobTable};
+use crate::rma::key::Key;
 
 /// Posts a job and leaves it to the helper, as an initiator that stalls would.
-pub fn post(board: &JobTable, lent: Key, theirs: Key) {
+pub fn post(table: &JobTable, lent: Key, theirs: Key) {
     let description = Description {
         lent,
         address: theirs.start,
         slot: theirs.slot,
         generation: theirs.generation,
-        alarm: 0,
+        wakeup: 0,
     };
-    board.describe(0, description);
-    let cut = Chunking::new(lent.len as usize);
-    Front::post(board.claim_word(0), cut.first(), cut.units());
-    board.bell().store(JOBS as u64, Relaxed);
+    table.post(0, &description, Chunking::new(lent.len as usize).first(), 1);
 }
 
 /// The buffers that are lent by whatever might pass for a job.
-pub fn offers(board: &JobTable) -> impl Iterator<Item = Key> {
-    (0..JOBS)
-        .filter(|&job| board.claim_word(job).load(Relaxed) != 0)
-        .map(|job| board.description(job).lent)
+pub fn offers(table: &JobTable) -> impl Iterator<Item = Key> {
+    let posted = table.jobs.iter().filter(|job| job.claim.load(Relaxed) != 0);
+    posted.map(|job| job.description().lent)
 }

@@ -2,184 +2,144 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use super::chunking::Chunking;
 use super::claim::{self, Next};
-use super::table::{Chunking, Description, JOBS, JobTable};
+use super::table::{Description, JOBS, Job, JobTable};
 use crate::error::{Error, Result};
 use crate::os::datagram::Name;
-use crate::peer::wire::{Key, rights};
 use crate::report::counters::Counter;
-use crate::rma::access::{Access, Direction, Transfer};
-use crate::rma::key::{ErrorMode, RemoteKey};
-use crate::rma::registry::{NO_SLOT, Pin};
+use crate::rma::access::Access;
+use crate::rma::key::{Key, rights};
+use crate::rma::path::{Path, Shape};
+use crate::rma::remote_key::{ErrorMode, RemoteKey};
+use crate::shm::layout::Shared;
+use crate::span::{Direction, Transfer};
 
+/// A table has one helper at a time.
 pub struct Helper {
-    board: JobTable,
-    caution: ErrorMode,
-    last_bell: Cell<u64>,
+    table: Shared<JobTable>,
+    mode: ErrorMode,
+    last_ring: Cell<u64>,
+    pub access: Access,
 }
 
 impl Helper {
-    pub fn new(board: JobTable, caution: ErrorMode) -> Self {
+    pub fn new(table: Shared<JobTable>, mode: ErrorMode, access: Access) -> Self {
         Self {
-            board,
-            caution,
-            last_bell: Cell::new(0),
+            table,
+            mode,
+            last_ring: Cell::new(0),
+            access,
         }
     }
 
     /// Helps with the jobs that were posted since the last call, and counts them.
     #[inline(always)]
-    pub fn poll(&self, access: &Access) -> usize {
-        // Acquire pairs with the release in `Initiator::post`.
-        let bell = self.board.bell().load(std::sync::atomic::Ordering::Acquire);
-        if bell == self.last_bell.get() {
-            0
-        } else {
-            self.answer(access, bell)
+    pub fn poll(&self) -> usize {
+        let ring = self.table.doorbell.load(Acquire);
+        if self.last_ring.replace(ring) == ring || !self.access.context.local.settings.cooperate {
+            return 0;
         }
+        self.help_all(ring as usize % JOBS)
     }
 
     #[inline(always)]
     pub fn was_rung(&self) -> bool {
-        self.board.bell().load(std::sync::atomic::Ordering::Relaxed) != self.last_bell.get()
+        self.table.doorbell.load(Relaxed) != self.last_ring.get()
     }
 
-    /// Returns whether the board must outlast us. An initiator whose bytes have all arrived may have
+    /// Returns whether the table must outlast us. An initiator whose bytes have all arrived may have
     /// yet to see that its job is done.
     pub fn close(&self) -> bool {
-        self.board.close()
+        self.table.close()
     }
 
-    /// Frees what dead initiators left on the board. Costs system calls if there are jobs on it.
-    pub fn sweep(&self, access: &Access) {
-        self.board.sweep(access.process.id.token);
+    /// Frees what dead peers have left. Costs system calls if there are jobs.
+    pub fn tidy(&self) {
+        self.table.sweep(self.access.context.local.id.token);
+        self.access.tidy();
     }
 
-    #[inline(never)]
-    fn answer(&self, access: &Access, bell: u64) -> usize {
-        self.last_bell.set(bell);
-        if !access.process.settings.cooperate {
-            return 0;
-        }
-        let shift = HelperPass {
-            board: &self.board,
-            access,
-            caution: self.caution,
-        };
-        shift.work_from(bell as usize % JOBS)
-    }
-}
-
-/// One pass over a board. A board has one at a time.
-pub(super) struct HelperPass<'a> {
-    pub board: &'a JobTable,
-    pub access: &'a Access,
-    pub caution: ErrorMode,
-}
-
-impl HelperPass<'_> {
     /// Counts the jobs that it took part in.
-    pub fn work_from(&self, first: usize) -> usize {
-        (0..JOBS)
-            .filter(|step| self.help((first + step) % JOBS))
-            .count()
+    #[inline(never)]
+    pub(super) fn help_all(&self, first: usize) -> usize {
+        let jobs = (0..JOBS).map(|step| &self.table.jobs[(first + step) % JOBS]);
+        jobs.filter(|job| self.help(job)).count()
     }
 
-    fn help(&self, job: usize) -> bool {
-        let word = self.board.claim_word(job);
+    fn help(&self, job: &Job) -> bool {
         // The description may be changing until a chunk is held. It only sizes that chunk here.
-        let size = |_| Chunking::new(self.board.description(job).lent.len as usize).first();
-        let Some(mut chunk) = claim::take_back(word, size) else {
+        let size = |_| Chunking::new(job.description().lent.len as usize).first();
+        let Some(mut chunk) = claim::take_back(&job.claim, size) else {
             return false;
         };
-        let description = self.board.description(job);
-        let must_wake = self
-            .copy_chunks(job, description, &mut chunk)
-            .unwrap_or_else(|error| {
-                tracing::debug!(%error, "handed back a chunk");
-                if error == Error::Fault {
-                    claim::note_fault(word);
-                }
-                claim::hand_back(word, &chunk)
-            });
-        let process = self.access.process;
-        let (owner, number) = (description.lent.owner, description.alarm);
+        let description = job.description();
+        let must_wake = (self.copy_chunks(job, description, &mut chunk)).unwrap_or_else(|error| {
+            tracing::debug!(%error, "handed back a chunk");
+            claim::hand_back(&job.claim, &chunk)
+        });
         if must_wake {
-            match process.directory.find(process, owner) {
+            let (context, owner) = (&self.access.context, description.lent.owner);
+            let (token, number) = (owner.token, description.wakeup);
+            match context.directory.find(owner) {
                 Ok(initiator) => initiator.wake(number),
                 // That may be why the chunk went back. Its socket can still be within reach.
-                Err(_) => process.service.wake(Name {
-                    token: owner.token,
-                    number,
-                }),
+                Err(_) => context.local.wakeups.wake(Name { token, number }),
             }
         }
         true
     }
 
-    /// A window can show a file's old pages, and writes even to read-only ones.
-    fn window_is_safe(&self, key: &RemoteKey, direction: Direction) -> bool {
-        let Key {
-            start, len, flags, ..
-        } = key.wire;
-        match direction {
-            Direction::Get => flags & Key::PRIVATE != 0,
-            Direction::Put => self.access.window_pays(key, start, len as usize),
-        }
-    }
-
     /// Returns whether the initiator must be woken. On an error, `chunk` is still held.
-    fn copy_chunks(
-        &self,
-        job: usize,
-        description: Description,
-        chunk: &mut Range<u32>,
-    ) -> Result<bool> {
-        let Description {
-            lent,
-            address,
-            slot,
-            generation,
-            ..
-        } = description;
-        let (access, malformed) = (self.access, Error::Malformed("job"));
-        if lent.slot != NO_SLOT {
+    fn copy_chunks(&self, job: &Job, about: Description, chunk: &mut Range<u32>) -> Result<bool> {
+        let (access, lent, malformed) = (&self.access, about.lent, Error::Malformed("job"));
+        if lent.slot != Key::NO_SLOT {
             return Err(malformed);
         }
-        let direction = if lent.flags & rights::PUT != 0 {
-            Direction::Put
-        } else {
-            Direction::Get
+        let direction = match lent.flags & rights::PUT {
+            0 => Direction::Get,
+            _ => Direction::Put,
         };
-        let key = RemoteKey::open_lent(access.process, lent, self.caution)?;
-        if key.has_only_windows(access.process) && !self.window_is_safe(&key, direction) {
-            return Err(Error::Unreachable("a window may not show its pages truly"));
-        }
-        let cut = Chunking::new(lent.len as usize);
-        let mut chosen = None;
+        let key = RemoteKey::open_lent(&access.context, lent, self.mode)?;
+        let (chunking, mut chosen) = (Chunking::new(lent.len as usize), None::<Path>);
         loop {
-            let (offset, len) = cut.bytes(chunk).ok_or(malformed)?;
-            let pin = Pin::new(
-                access.process,
-                slot,
-                generation,
-                address,
-                lent.len,
-                direction.reversed().right(),
-            )?;
+            let range = chunking.bytes(chunk).ok_or(malformed)?;
+            let (registration, memory) =
+                ((about.slot, about.generation), (about.address, lent.len));
+            let pin = (access.context.registry).pin(registration, memory, direction)?;
             let transfer = Transfer {
-                direction,
-                local: pin.memory(),
+                local: pin.buffer(),
                 remote: lent.start,
             };
-            let path = *chosen.get_or_insert_with(|| access.choose(&key, transfer));
-            access.copy(&key, path, transfer, offset, len)?;
-            access.counters.add(Counter::Helped, len);
-            match claim::finish(self.board.claim_word(job), |left| cut.later(left, true)) {
+            let path = *chosen.get_or_insert_with(|| access.choose(&key, Shape::Long(transfer)));
+            access.copy(&key, path, transfer, range.clone())?;
+            access.counters.add(Counter::Helped, range.len());
+            match claim::finish(&job.claim, |left| chunking.later(left, true)) {
                 Next::Copy(next) => *chunk = next,
                 Next::Leave { must_wake } => return Ok(must_wake),
             }
         }
+    }
+}
+
+/// What tells a peer's helper to make its end of `transfer`, which the key covers.
+pub(super) fn describe(
+    access: &Access,
+    key: &RemoteKey,
+    transfer: Transfer,
+    wakeup: u64,
+) -> Description {
+    let (local, right) = (
+        transfer.local.span(),
+        transfer.direction().reversed().right(),
+    );
+    Description {
+        lent: (access.context.registry).describe(local.address(), local.len() as u64, right),
+        address: transfer.remote,
+        slot: key.wire.slot,
+        generation: key.wire.generation,
+        wakeup,
     }
 }

@@ -1,45 +1,45 @@
 //! The end that starts a transfer, and sees it through with or without help.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Release;
 
+use super::chunking::Chunking;
 use super::claim::{Front, Step};
+use super::helper::describe;
 use super::put_client::{DelegatedPut, PutClient};
-use super::table::{Chunking, Description, JOBS, JobTable};
+use super::table::{JOBS, JobTable};
+use crate::cpu::{copy, tuning};
 use crate::error::{Error, Result};
 use crate::hash::mix;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
-use crate::rma::access::{Access, Direction, Path, Transfer};
-use crate::rma::key::RemoteKey;
-use crate::rma::registry;
+use crate::rma::access::Access;
+use crate::rma::path::{Path, Shape};
+use crate::rma::remote_key::RemoteKey;
+use crate::shm::layout::Shared;
+use crate::span::{Buffer, Direction, Transfer};
 
-/// How often to look for the helper's last chunk before leaving that to later polls.
-const BRIEF_SPIN: usize = 100;
-/// After so many unhelped transfers in a row, the pause before the next offer stops doubling.
-const MAX_MISSES: u8 = 6;
-
-/// One endpoint's dealings with its peer's board.
+/// One endpoint's dealings with its peer's job table.
 pub struct Initiator {
     address: Address,
     /// Our own interface, by which the helper can wake us.
-    alarm: u64,
-    board: OnceCell<Result<Rc<JobTable>>>,
-    client: OnceCell<Rc<PutClient>>,
+    wakeup: u64,
+    /// Mapped at the first use, and tried again after an error that may pass.
+    table: RefCell<Option<Result<Rc<Shared<JobTable>>>>>,
+    put_client: RefCell<Option<Rc<PutClient>>>,
     postings: Cell<u64>,
     misses: Cell<u8>,
     pause: Cell<u8>,
 }
 
 impl Initiator {
-    pub fn new(address: Address, alarm: u64) -> Self {
+    pub fn new(address: Address, wakeup: u64) -> Self {
         Self {
             address,
-            alarm,
-            board: OnceCell::new(),
-            client: OnceCell::new(),
+            wakeup,
+            table: RefCell::default(),
+            put_client: RefCell::default(),
             postings: Cell::new(0),
             misses: Cell::new(0),
             pause: Cell::new(0),
@@ -54,22 +54,22 @@ impl Initiator {
         key: &RemoteKey,
         transfer: Transfer<'static>,
     ) -> Result<Option<Outstanding>> {
-        if self.leaves_to_owner(key, transfer.direction) {
-            let client = self.client.get_or_init(Rc::default);
-            let mut errand = DelegatedPut::new(client, key, transfer, self.alarm);
-            return match errand.poll(access) {
+        if self.leaves_to_owner(key, transfer.direction()) {
+            let Some(client) = self.put_client(&key.peer) else {
+                return access.copy_alone(key, transfer).map(|()| None);
+            };
+            let mut put = DelegatedPut::new(client, key, transfer, self.wakeup);
+            return match put.poll(access) {
                 Some(outcome) => outcome.map(|()| None),
-                None => Ok(Some(Outstanding::DelegatedPut(errand))),
+                None => Ok(Some(Outstanding::Delegated(put))),
             };
         }
-        let path = access.choose(key, transfer);
+        let path = access.choose(key, Shape::Long(transfer));
         let Some(mut job) = self.post(access, key, path, transfer) else {
-            return access
-                .copy(key, path, transfer, 0, transfer.local.len())
-                .map(|()| None);
+            return (access.copy(key, path, transfer, 0..transfer.len())).map(|()| None);
         };
-        job.copy(access, key, 0..job.cut.first());
-        for _ in 0..BRIEF_SPIN {
+        job.copy(access, key, 0..job.chunking.first());
+        for _ in 0..tuning::HELPER_WAIT_LOOKS {
             if let Some(outcome) = job.advance(access, key) {
                 self.note(outcome == Ok(true));
                 return outcome.map(|_| None);
@@ -80,9 +80,25 @@ impl Initiator {
         Ok(Some(Outstanding::Shared(job, key.clone())))
     }
 
-    /// Whether such a transfer is an [`DelegatedPut`].
+    /// Whether such a transfer is a [`DelegatedPut`].
     pub fn leaves_to_owner(&self, key: &RemoteKey, direction: Direction) -> bool {
         direction == Direction::Put && key.is_revocable() && key.peer.id == self.address.process
+    }
+
+    /// False once the peer is known to have closed its interface.
+    pub fn table_is_open(&self, peer: &Peer) -> bool {
+        (self.table(peer)).map_or_else(|error| error != Error::PeerGone, |table| table.is_open())
+    }
+
+    /// Whether the peer's interface was open when we last looked, and is so no more.
+    pub fn table_has_closed(&self) -> bool {
+        matches!(&*self.table.borrow(), Some(Ok(table)) if !table.is_open())
+    }
+
+    /// Once the peer has gone: unmaps its memory, as soon as no job needs it.
+    pub fn let_go(&self) {
+        self.table.replace(Some(Err(Error::PeerGone)));
+        self.put_client.take();
     }
 
     fn post(
@@ -92,79 +108,61 @@ impl Initiator {
         path: Path,
         transfer: Transfer<'static>,
     ) -> Option<Job> {
-        let (process, len) = (access.process, transfer.local.len());
-        let least = process
-            .settings
-            .cooperate_min
-            .saturating_mul(if path == Path::Mapped { 4 } else { 1 });
-        if !process.settings.cooperate || len < least || key.peer.id != self.address.process {
+        let (local, len) = (&access.context.local, transfer.len());
+        let factor = if path == Path::Cma {
+            1
+        } else {
+            tuning::MAPPED_SHARING_FACTOR
+        };
+        let least = local.settings.cooperate_min.saturating_mul(factor);
+        if !local.settings.cooperate || len < least || key.peer.id != self.address.process {
             return None;
         }
         // An offer that nobody takes costs a second system call, which matters only to small copies.
-        if len <= Chunking::HALVES_MAX && self.pause.get() > 0 {
+        if len <= tuning::HALVES_BYTES && self.pause.get() > 0 {
             self.pause.set(self.pause.get() - 1);
             return None;
         }
         key.is_valid().ok()?;
-        let board = self.board(&key.peer).as_ref().ok()?;
-        let us = mix(process.id.token ^ self.alarm);
-        let place = board.reserve(us as usize % JOBS, key.peer.our_owner_id)?;
-        let right = transfer.direction.reversed().right();
-        let mut lent = registry::describe(process, transfer.local.address(), len as u64, right);
-        if key.forgoes_cma(process) {
-            registry::vouch_for(&mut lent);
-        }
-        board.describe(
-            place,
-            Description {
-                lent,
-                address: transfer.remote,
-                slot: key.wire.slot,
-                generation: key.wire.generation,
-                alarm: self.alarm,
-            },
+        let table = self.table(&key.peer).ok()?;
+        let us = mix(local.id.token ^ self.wakeup);
+        let place = table.reserve(us as usize % JOBS, key.peer.us)?;
+        let (chunking, description) = (
+            Chunking::new(len),
+            describe(access, key, transfer, self.wakeup),
         );
-        let cut = Chunking::new(len);
-        let front = Front::post(board.claim_word(place), cut.first(), cut.units());
-        self.postings.set(self.postings.get() + 1);
-        let ring = us
-            .wrapping_add(self.postings.get())
-            .wrapping_mul(JOBS as u64)
-            | place as u64;
-        board.bell().store(ring, Release);
+        let unique = us.wrapping_add(self.postings.replace(self.postings.get() + 1));
         Some(Job {
-            board: Rc::clone(board),
+            front: table.post(place, &description, chunking.first(), unique),
+            table,
             place,
-            front,
-            cut,
+            chunking,
             path,
             transfer,
             failure: None,
         })
     }
 
-    /// False once the peer is known to have closed its interface.
-    pub fn board_is_open(&self, peer: &Peer) -> bool {
-        self.board(peer)
-            .as_ref()
-            .map_or_else(|&error| error != Error::PeerGone, |board| board.is_open())
+    fn table(&self, peer: &Peer) -> Result<Rc<Shared<JobTable>>> {
+        let mut known = self.table.borrow_mut();
+        known.take_if(|table| table.as_ref().is_err_and(|error| error.may_pass()));
+        let open = || {
+            let mapping = peer.map(self.address.offset, self.address.len as usize)?;
+            JobTable::open(&mapping, self.address.serial).map(Rc::new)
+        };
+        known.get_or_insert_with(open).clone()
     }
 
-    fn board(&self, peer: &Peer) -> &Result<Rc<JobTable>> {
-        self.board.get_or_init(|| {
-            JobTable::open(
-                peer.map(self.address.offset, self.address.len as usize)?
-                    .into(),
-            )
-            .map(Rc::new)
-        })
+    fn put_client(&self, peer: &Peer) -> Option<Rc<PutClient>> {
+        let mut client = self.put_client.borrow_mut();
+        *client = client.take().or_else(|| PutClient::connect(peer).ok());
+        client.clone()
     }
 
     fn note(&self, helped: bool) {
-        let misses = if helped {
-            0
-        } else {
-            (self.misses.get() + 1).min(MAX_MISSES)
+        let misses = match helped {
+            true => 0,
+            false => (self.misses.get() + 1).min(tuning::UNHELPED_TRANSFERS),
         };
         self.misses.set(misses);
         self.pause.set((1u8 << misses.saturating_sub(1)) - 1);
@@ -172,10 +170,10 @@ impl Initiator {
 }
 
 pub struct Job {
-    board: Rc<JobTable>,
+    table: Rc<Shared<JobTable>>,
     place: usize,
     front: Front,
-    cut: Chunking,
+    chunking: Chunking,
     path: Path,
     transfer: Transfer<'static>,
     /// Once set, chunks are claimed only to keep them from the helper.
@@ -184,33 +182,35 @@ pub struct Job {
 
 impl Job {
     fn copy(&mut self, access: &Access, key: &RemoteKey, chunk: Range<u32>) {
-        if let (None, Some((offset, len))) = (self.failure, self.cut.bytes(&chunk)) {
-            self.failure = access
-                .copy(key, self.path, self.transfer, offset, len)
-                .err();
+        if let (None, Some(range)) = (self.failure, self.chunking.bytes(&chunk)) {
+            self.failure = access.copy(key, self.path, self.transfer, range).err();
         }
     }
 
     /// Copies all that is unclaimed. Once the job is over, gives whether it was helped.
     fn advance(&mut self, access: &Access, key: &RemoteKey) -> Option<Result<bool>> {
         loop {
-            let (cut, failed) = (self.cut, self.failure.is_some());
+            let (chunking, failed) = (self.chunking, self.failure.is_some());
             let size = |left, shared| {
                 if failed {
                     left
                 } else {
-                    cut.later(left, shared)
+                    chunking.later(left, shared)
                 }
             };
-            match self.front.step(self.board.claim_word(self.place), size) {
+            let posted = &self.table.jobs[self.place];
+            match self.front.step(&posted.claim, size) {
                 Step::Copy(chunk) => self.copy(access, key, chunk),
                 Step::Wait if key.peer.has_exited() => return Some(Err(Error::PeerGone)),
                 Step::Wait => return None,
                 Step::Done { helped } => {
-                    self.board.vacate(self.place);
+                    posted.vacate();
+                    if let Buffer::Get(target) = self.transfer.local {
+                        copy::note_written_by_peer(*target);
+                    }
                     return Some(self.failure.map_or(Ok(helped), Err));
                 }
-                // A helper closes its board only between polls, so it holds no chunk.
+                // A helper closes its table only between polls, so it holds no chunk.
                 Step::Lost => return Some(Err(Error::PeerGone)),
             }
         }
@@ -221,7 +221,7 @@ impl Job {
 pub enum Outstanding {
     /// The helper holds the last chunk.
     Shared(Job, RemoteKey),
-    DelegatedPut(DelegatedPut),
+    Delegated(DelegatedPut),
 }
 
 impl Outstanding {
@@ -229,7 +229,7 @@ impl Outstanding {
     pub fn poll(&mut self, access: &Access) -> Option<Result<()>> {
         match self {
             Self::Shared(job, key) => job.advance(access, key).map(|outcome| outcome.map(drop)),
-            Self::DelegatedPut(errand) => errand.poll(access),
+            Self::Delegated(put) => put.poll(access),
         }
     }
 
@@ -237,7 +237,7 @@ impl Outstanding {
     pub fn cancel(&mut self) {
         match self {
             Self::Shared(job, _) => _ = job.failure.get_or_insert(Error::Cancelled),
-            Self::DelegatedPut(errand) => errand.cancel(),
+            Self::Delegated(put) => put.cancel(),
         }
     }
 
@@ -248,9 +248,9 @@ impl Outstanding {
             Self::Shared(job, key) => {
                 job.failure.is_none()
                     && key.peer.is_alive()
-                    && job.front.request_wake(job.board.claim_word(job.place))
+                    && job.front.request_wake(&job.table.jobs[job.place].claim)
             }
-            Self::DelegatedPut(errand) => errand.arm(),
+            Self::Delegated(put) => put.arm(),
         }
     }
 }

@@ -9,19 +9,19 @@ use loom::cell::UnsafeCell;
 use loom::thread;
 
 use super::claim::{self, Front, Next, Step};
-use crate::shm::area::AtomicU64;
+use crate::sync::Word;
 
 const UNITS: u32 = 4;
 
 struct Job {
-    word: AtomicU64,
+    word: Word,
     copies: [UnsafeCell<u32>; UNITS as usize],
 }
 
 impl Job {
     fn new() -> Arc<Self> {
         Arc::new(Self {
-            word: AtomicU64::new(0),
+            word: Word::new(0),
             copies: Default::default(),
         })
     }

@@ -1,44 +1,43 @@
 //! A put to revocable memory, which is left to that memory's owner.
 //!
 //! A writer can be stopped in the middle of a copy, and nothing can take the copy back. Its owner
-//! could then not revoke the memory without waiting. So the owner's [porter](super::PutServer) fetches
+//! could then not revoke the memory without waiting. So the owner's [server](super::put_server) fetches
 //! the bytes, and a revocation waits only for the owner's own threads.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use super::claim::{self, Front, Step};
-use super::table::{Chunking, Description, JobTable};
+use super::helper::describe;
+use super::table::JobTable;
+use crate::cpu::tuning::PUT_WAKE_AFTER;
 use crate::error::{Error, Result};
+use crate::os::host::random;
 use crate::peer::remote::Peer;
-use crate::peer::wire::rights;
-use crate::rma::access::{Access, Transfer};
-use crate::rma::key::RemoteKey;
-use crate::rma::registry;
+use crate::rma::access::Access;
+use crate::rma::remote_key::RemoteKey;
+use crate::shm::layout::Shared;
+use crate::span::Transfer;
 
-/// An owner that polls has started by then. Any other has its service thread woken.
-const WAKE_AFTER: Duration = Duration::from_micros(100);
-const WAKE_AGAIN_AFTER: Duration = Duration::from_millis(20);
-/// How long to wait for a place on the board, which a writer holds until it polls again.
+/// How long to wait for a place in the table, which a writer holds until it polls again.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// One endpoint's way to its peer's porter.
-#[derive(Default)]
+/// One endpoint's way to its peer's server.
 pub struct PutClient {
-    board: OnceCell<JobTable>,
+    table: Shared<JobTable>,
     /// An endpoint takes one place at most, so one that is stopped leaves room for the others.
     has_place: Cell<bool>,
 }
 
 impl PutClient {
-    fn board(&self, peer: &Peer) -> Result<&JobTable> {
-        if let Some(board) = self.board.get() {
-            return Ok(board);
-        }
-        let mapping = peer.map(peer.header.facts().porter_offset, JobTable::BYTES)?;
-        let board = JobTable::open(mapping.into())?;
-        Ok(self.board.get_or_init(|| board))
+    pub(super) fn connect(peer: &Peer) -> Result<Rc<Self>> {
+        let mapping = peer.map(peer.header.put_table.load(Acquire), JobTable::BYTES)?;
+        Ok(Rc::new(Self {
+            table: JobTable::open(&mapping, peer.id.token)?,
+            has_place: Cell::new(false),
+        }))
     }
 }
 
@@ -46,10 +45,10 @@ pub struct DelegatedPut {
     client: Rc<PutClient>,
     key: RemoteKey,
     put: Transfer<'static>,
-    /// Our own interface, by which the porter can wake us.
-    alarm: u64,
+    /// Our own interface, by which the server can wake us.
+    wakeup: u64,
     posting: Option<Posting>,
-    board_full_since: Option<Instant>,
+    table_full_since: Option<Instant>,
     wake_at: Cell<Instant>,
     failure: Option<Error>,
 }
@@ -64,18 +63,18 @@ struct Posting {
 impl DelegatedPut {
     /// The key is that of the client's peer, and covers the put.
     pub(super) fn new(
-        client: &Rc<PutClient>,
+        client: Rc<PutClient>,
         key: &RemoteKey,
         put: Transfer<'static>,
-        alarm: u64,
+        wakeup: u64,
     ) -> Self {
         Self {
-            client: Rc::clone(client),
+            client,
             key: key.clone(),
             put,
-            alarm,
+            wakeup,
             posting: None,
-            board_full_since: None,
+            table_full_since: None,
             wake_at: Cell::new(Instant::now()),
             failure: None,
         }
@@ -83,104 +82,70 @@ impl DelegatedPut {
 
     /// The outcome, once nobody reads the local memory any more. Call it no more after that.
     pub fn poll(&mut self, access: &Access) -> Option<Result<()>> {
-        let client = Rc::clone(&self.client);
-        let Ok(board) = client.board(&self.key.peer) else {
-            return Some(self.write_alone(access));
-        };
         if self.posting.is_some() {
-            let is_complete = self.collect(access, board)?;
-            return Some(if is_complete {
-                self.failure.map_or(Ok(()), Err)
-            } else {
-                self.write_alone(access)
+            return Some(match self.collect()? {
+                true => self.failure.map_or(Ok(()), Err),
+                false => self.write_alone(access),
             });
         }
         if let Some(error) = self.failure.or(self.key.is_valid().err()) {
             return Some(Err(error));
         }
-        if self.client.has_place.get() {
+        let PutClient { table, has_place } = &*self.client;
+        if has_place.get() {
             return None;
         }
-        if let Some(place) = board.reserve(0, self.key.peer.our_owner_id) {
-            self.post(access, board, place);
+        if let Some(place) = table.reserve(0, self.key.peer.us) {
+            let description = describe(access, &self.key, self.put, self.wakeup);
+            self.posting = Some(Posting {
+                place,
+                front: table.post(place, &description, 0, random()),
+                incomplete: false,
+            });
+            has_place.set(true);
+            self.wake_at.set(Instant::now() + PUT_WAKE_AFTER[0]);
             return None;
         }
-        self.wake_porter_if_due();
+        self.wake_server_if_due();
         let waited = self
-            .board_full_since
+            .table_full_since
             .get_or_insert_with(Instant::now)
             .elapsed();
         (waited > PATIENCE).then(|| self.write_alone(access))
     }
 
-    /// Makes it fail. It still ends only with the porter's chunk, or with the porter.
+    /// Makes it fail. It still ends only with the server's chunk, or with the server.
     pub fn cancel(&mut self) {
         self.failure.get_or_insert(Error::Cancelled);
     }
 
-    /// Returns whether the caller may sleep until the porter wakes it.
+    /// Returns whether the caller may sleep until the server wakes it.
     pub fn arm(&self) -> bool {
-        let (Some(posting), Some(board)) = (&self.posting, self.client.board.get()) else {
+        let Some(posting) = &self.posting else {
             return false;
         };
         self.key.peer.wake_service();
         self.failure.is_none()
             && self.key.peer.is_alive()
-            && claim::request_wake_at_end(board.claim_word(posting.place))
+            && claim::request_wake_at_end(&self.client.table.jobs[posting.place].claim)
     }
 
-    fn post(&mut self, access: &Access, board: &JobTable, place: usize) {
-        let source = self.put.local;
-        let mut lent = registry::describe(
-            access.process,
-            source.address(),
-            source.len() as u64,
-            rights::GET,
-        );
-        registry::vouch_for(&mut lent);
-        let description = Description {
-            lent,
-            address: self.put.remote,
-            slot: self.key.wire.slot,
-            generation: self.key.wire.generation,
-            alarm: self.alarm,
-        };
-        board.describe(place, description);
-        self.posting = Some(Posting {
-            place,
-            front: Front::post(
-                board.claim_word(place),
-                0,
-                Chunking::new(source.len()).units(),
-            ),
-            incomplete: false,
-        });
-        board.ring_again();
-        self.client.has_place.set(true);
-        self.wake_at.set(Instant::now() + WAKE_AFTER);
-    }
-
-    /// Once the porter has left the posting, says whether it copied all of it.
-    fn collect(&mut self, access: &Access, board: &JobTable) -> Option<bool> {
+    /// Once the server has left the posting, says whether it copied all of it.
+    fn collect(&mut self) -> Option<bool> {
         let posting = self.posting.as_mut()?;
-        let word = board.claim_word(posting.place);
-        if self.failure.is_none() && self.key.peer.is_alive() && claim::is_open_to_help(word) {
-            if !claim::is_held(word) {
-                self.wake_porter_if_due();
+        let job = &self.client.table.jobs[posting.place];
+        if self.failure.is_none() && self.key.peer.is_alive() && claim::is_open_to_help(&job.claim)
+        {
+            if !claim::is_held(&job.claim) {
+                self.wake_server_if_due();
             }
             return None;
         }
         loop {
-            match posting.front.step(word, |left, _| left) {
+            match posting.front.step(&job.claim, |left, _| left) {
                 Step::Copy(_) => posting.incomplete = true,
                 Step::Wait if !self.key.peer.has_exited() => return None,
-                Step::Done { .. } => {
-                    // A window would write even where the owner could not.
-                    if claim::has_faulted(word) && self.key.has_only_windows(access.process) {
-                        self.failure.get_or_insert(Error::Fault);
-                    }
-                    break board.vacate(posting.place);
-                }
+                Step::Done { .. } => break job.vacate(),
                 Step::Wait | Step::Lost => break self.failure = Some(Error::PeerGone),
             }
         }
@@ -188,16 +153,15 @@ impl DelegatedPut {
         Some(!self.posting.take()?.incomplete)
     }
 
-    fn wake_porter_if_due(&self) {
+    fn wake_server_if_due(&self) {
         if Instant::now() >= self.wake_at.get() {
-            self.wake_at.set(Instant::now() + WAKE_AGAIN_AFTER);
+            self.wake_at.set(Instant::now() + PUT_WAKE_AFTER[1]);
             self.key.peer.wake_service();
         }
     }
 
     /// The last resort, which also finds the right error. A revocation waits for it.
     fn write_alone(&self, access: &Access) -> Result<()> {
-        self.failure
-            .map_or_else(|| access.copy_alone(&self.key, self.put), Err)
+        (self.failure).map_or_else(|| access.copy_alone(&self.key, self.put), Err)
     }
 }

@@ -1,50 +1,69 @@
 //! The side that writes its own revocable memory, for the peers that [ask](super::put_client).
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex};
 
-use super::helper::HelperPass;
+use super::helper::Helper;
 use super::table::JobTable;
+use crate::error::Result;
 use crate::rma::access::Access;
-use crate::rma::key::{ErrorMode, RemoteKey};
-use crate::runtime::{Process, lock};
+use crate::rma::context::Context;
+use crate::rma::remote_key::{ErrorMode, RemoteKey};
+use crate::shm::arena::Block;
+use crate::shm::layout::Shared;
+use crate::sync::lock;
 
 /// A process has one. Any thread that polls does its work, and else the service thread.
 pub struct PutServer {
-    board: JobTable,
-    last_bell: AtomicU64,
-    /// Made at the first use. Whoever holds it is the board's only helper.
-    access: Mutex<Option<Access>>,
+    table: Shared<JobTable>,
+    last_ring: AtomicU64,
+    helper: Mutex<Helper>,
+    _block: Block,
 }
 
 impl PutServer {
-    pub fn new(board: JobTable) -> Self {
-        Self {
-            board,
-            last_bell: AtomicU64::new(0),
-            access: Mutex::new(None),
-        }
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let local = &context.local;
+        let mut block = local.arena.allocate(JobTable::BYTES)?;
+        // A writer whose bytes have all arrived may have yet to see that.
+        block.keep_for_peers(JobTable::BYTES);
+        let table = JobTable::create(block.mapping(), local.id.token);
+        local.header.put_table.store(block.offset(), Release);
+        let access = Access::for_any_thread(context);
+        Ok(Self {
+            helper: Mutex::new(Helper::new(table.clone(), ErrorMode::PeerFailure, access)),
+            table,
+            last_ring: AtomicU64::new(0),
+            _block: block,
+        })
     }
 
-    /// For a thread that polls. Unless there is a new errand, it costs two loads.
-    pub fn serve_if_rung(&self, process: &'static Process) {
-        if self.board.bell().load(Relaxed) != self.last_bell.load(Relaxed)
-            && let Ok(access) = self.access.try_lock()
+    /// For a thread that polls. Unless there is a new put, it costs two loads.
+    pub fn serve_if_rung(&self) {
+        if self.table.doorbell.load(Relaxed) != self.last_ring.load(Relaxed)
+            && let Ok(helper) = self.helper.try_lock()
         {
-            self.work(process, access);
+            self.work(&helper);
         }
     }
 
     /// For the service thread, which is woken by a peer that has waited.
-    pub fn serve(&self, process: &'static Process) {
-        if self.board.bell().load(Relaxed) != 0 {
-            let access = lock(&self.access);
-            // Asking after a writer costs system calls, and can hold its address space: see `ErrorMode`.
-            if self.board.is_full() {
-                self.board.sweep(process.id.token);
+    pub fn serve(&self) {
+        if self.table.doorbell.load(Relaxed) != 0 {
+            let helper = lock(&self.helper);
+            // Asking after a writer costs system calls.
+            if self.table.is_full() {
+                helper.tidy();
             }
-            self.work(process, access);
+            self.work(&helper);
+        }
+    }
+
+    /// Detaches from peers that have died.
+    pub fn tidy(&self) {
+        if let Ok(helper) = self.helper.try_lock() {
+            helper.access.tidy();
         }
     }
 
@@ -53,25 +72,18 @@ impl PutServer {
     /// A dead writer's memory can still be mapped, so a chunk goes on after its death. UCP gives the
     /// target back when it hears of that death, and its older protocols do not revoke the key first.
     pub fn wait_for_chunk(&self) {
-        drop(lock(&self.access));
+        drop(lock(&self.helper));
     }
 
-    /// [`Access::window_pays`] for all of a key's range, where no interface is at hand.
-    pub fn window_pays(&self, process: &'static Process, key: &RemoteKey) -> bool {
-        let mut access = lock(&self.access);
-        let access = access.get_or_insert_with(|| Access::new(process));
-        access.window_pays(key, key.wire.start, key.wire.len as usize)
+    /// Notes a transfer of all of a key's memory, and says whether XPMEM pays for it. It is here for
+    /// callers that have no interface at hand.
+    pub fn is_reused(&self, key: &RemoteKey) -> bool {
+        lock(&self.helper).access.is_reused(key)
     }
 
-    fn work(&self, process: &'static Process, mut access: MutexGuard<Option<Access>>) {
-        // An errand that this pass is too early to see is served when its peer wakes the thread.
-        self.last_bell
-            .store(self.board.bell().load(Relaxed), Relaxed);
-        let shift = HelperPass {
-            board: &self.board,
-            access: access.get_or_insert_with(|| Access::new(process)),
-            caution: ErrorMode::PeerFailure,
-        };
-        shift.work_from(0);
+    fn work(&self, helper: &Helper) {
+        // A put that this pass is too early to see is served when its peer wakes the thread.
+        (self.last_ring).store(self.table.doorbell.load(Acquire), Relaxed);
+        helper.help_all(0);
     }
 }

@@ -2,24 +2,23 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::chunking::Chunking;
 use super::claim::{self, Front, MAX_UNITS, Next, Step};
-use super::table::Chunking;
 use crate::error::Error;
-use crate::peer::header::WRITER_COUNT;
-use crate::peer::wire::rights;
-use crate::rma::access::{Access, Direction, Transfer};
-use crate::rma::key::{ErrorMode, RemoteKey};
-use crate::rma::registry::Registration;
-use crate::runtime::Process;
+use crate::peer::revocation::WRITERS;
+use crate::rma::access::Access;
+use crate::rma::key::rights;
+use crate::rma::remote_key::{ErrorMode, RemoteKey};
+use crate::runtime::Runtime;
 use crate::settings::Settings;
-use crate::shm::area::AtomicU64;
-use crate::span::Span;
+use crate::span::{Buffer, Span, Transfer};
+use crate::sync::Word;
 
 #[test]
 fn every_unit_is_copied_once_whoever_claims_or_hands_back() {
     for seed in 0..500 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (units, word) = (random.u32(2..60), AtomicU64::new(0));
+        let (units, word) = (random.u32(2..60), Word::new(0));
         let mut front = Front::post(&word, 1, units);
         let (mut copied, mut held) = (vec![0], None);
         loop {
@@ -57,8 +56,8 @@ fn every_unit_is_copied_once_whoever_claims_or_hands_back() {
 }
 
 #[test]
-fn a_closed_board_does_not_read_as_finished() {
-    let word = AtomicU64::new(0);
+fn a_closed_table_does_not_read_as_finished() {
+    let word = Word::new(0);
     let mut front = Front::post(&word, 0, 4);
     word.store(0, Relaxed);
     assert_eq!(front.step(&word, |left, _| left), Step::Lost);
@@ -72,38 +71,43 @@ fn chunks_tile_a_transfer_of_any_length() {
         let len = random.usize(1 << bits..2 << bits);
         let cut = Chunking::new(len);
         assert!(cut.units() <= MAX_UNITS && (1..cut.units()).contains(&cut.first()));
-        let (_, first) = cut.bytes(&(0..cut.first())).unwrap();
-        assert_eq!(
-            cut.bytes(&(cut.first()..cut.units())),
-            Some((first, len - first))
-        );
+        let first = cut.bytes(&(0..cut.first())).unwrap().end;
+        assert_eq!(cut.bytes(&(cut.first()..cut.units())), Some(first..len));
         assert_eq!(cut.bytes(&(0..cut.units() + 1)), None);
     }
 }
 
 #[test]
+#[allow(unsafe_code)]
 fn a_put_through_a_revocable_key_announces_itself_before_it_writes() {
-    let process = Process::start(&Settings::default()).unwrap();
-    let target = Registration::allocate(process, 8, rights::ALL).unwrap();
-    let key = RemoteKey::open(process, target.key(None, true), ErrorMode::None).unwrap();
-    let mut word = [7; 8];
+    let runtime = Runtime::start(&Settings::default()).unwrap();
+    let (context, header) = (&runtime.context, &runtime.context.local.header);
+    let memory = context.registry.allocate(8).unwrap();
+    // SAFETY: the allocation outlasts it.
+    let target = unsafe {
+        context
+            .registry
+            .register((memory.span().as_ptr(), 8), rights::ALL)
+    };
+    let target = target.unwrap();
+    let mut key = RemoteKey::open(context, target.key(None, true), ErrorMode::None).unwrap();
+    key.allow_direct();
     assert!(key.direct(key.wire.start, 8, rights::PUT).is_none());
-    // With every place for a notice taken, a writer that announces itself has to wait.
-    let notices: Vec<_> = (0..WRITER_COUNT)
-        .map(|_| key.announce_write(process))
-        .collect();
+
+    // With every place taken, a writer that announces itself has to wait.
+    let announce = |_| (header.writers).announce(key.wire.slot, key.peer.us, key.peer.id.token);
+    let announcements = Vec::from_iter((0..WRITERS).map(announce));
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             let put = Transfer {
-                direction: Direction::Put,
-                local: Span::of_mut(&mut word),
+                local: Buffer::Put(Span::of(&[7; 8])),
                 remote: key.wire.start,
             };
-            Access::new(process).copy_alone(&key, put)
+            Access::new(context).copy_alone(&key, put)
         });
         std::thread::sleep(std::time::Duration::from_millis(50));
-        process.header.generation(key.wire.slot).store(0, Relaxed);
-        drop(notices);
+        header.generations[key.wire.slot as usize].store(0, Relaxed);
+        drop(announcements);
         assert_eq!(writer.join().unwrap(), Err(Error::StaleKey));
     });
 }

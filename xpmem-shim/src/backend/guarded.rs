@@ -68,6 +68,10 @@ impl<B> Guarded<B> {
 }
 
 impl<B: Backend> Backend for Guarded<B> {
+    fn is_open(&self) -> bool {
+        self.check().is_ok()
+    }
+
     /// A library may know its version without opening the device.
     fn version(&self) -> Option<u32> {
         self.check().ok().and_then(|()| self.backend.version())

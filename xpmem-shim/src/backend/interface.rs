@@ -19,6 +19,11 @@ pub trait Backend: Send + Sync {
     /// The module's version, where the variant can tell. The major one is `version >> 16`.
     fn version(&self) -> Option<u32>;
 
+    /// False once the program has closed the device, which also unmaps every attachment.
+    fn is_open(&self) -> bool {
+        true
+    }
+
     /// Exports a page-aligned range with a Unix mode, and gives the segment's id.
     fn make(&self, address: usize, len: usize, mode: usize) -> Result<i64, Error>;
 

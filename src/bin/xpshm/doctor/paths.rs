@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 use uct_xpshm::Error;
-use uct_xpshm::diagnose::{Beacon, Reach, reach};
+use uct_xpshm::diagnose::{Beacon, Reach, SharedBy, reach};
 use uct_xpshm::settings::Settings;
 
 use super::probe::{Probe, listen, say};
@@ -140,10 +140,10 @@ pub fn be_peer(isolation: Isolation) -> Result<()> {
 }
 
 fn explain(found: &Reach, settings: &Settings, own: &Beacon, isolation: Isolation) -> Paths {
-    let shared_by = match (found.by_sysv, found.by_socket) {
-        (true, _) => "sysv",
-        (_, true) => "socket",
-        _ => "proc",
+    let shared_by = match found.shared_by {
+        SharedBy::Sysv => "sysv",
+        SharedBy::Socket => "socket",
+        SharedBy::Proc => "proc",
     };
     Paths {
         shared_by: Some(shared_by.into()),

@@ -1,0 +1,312 @@
+//! The FIFO that all senders share.
+//!
+//! A sender claims the next slot with one compare-and-swap, on the cache line that it is about to
+//! write anyway, fills it, and publishes its envelope.
+//!
+//! A sender may be stopped in between. So when the next slot is claimed too, the receiver passes over
+//! it. It keeps the slot as a *straggler*, and looks at those before each later message, which keeps
+//! each sender's order. Until it has been filled and read, the receiver claims the slot for each new
+//! lap itself. Such a position is *void*: senders and receiver both step past it.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::format::{Envelope, FifoSlot, Mailbox, arrived, claim};
+use crate::peer::owner::OwnerId;
+
+/// A slot's claim word: the next position at which the slot is free, above its last claimant's index in
+/// [`Mailbox::senders`].
+#[derive(Clone, Copy)]
+struct Claim(u64);
+
+impl Claim {
+    #[inline(always)]
+    fn new(free_at: u64, sender: u16) -> Self {
+        Self(free_at << 16 | u64::from(sender))
+    }
+
+    #[inline(always)]
+    fn is_free_at(self, position: u64) -> bool {
+        (position << 16 | 0xffff).wrapping_sub(self.0) as i64 >= 0
+    }
+
+    fn sender(self) -> u16 {
+        self.0 as u16
+    }
+}
+
+#[inline(always)]
+fn is_claimed(mailbox: &Mailbox, position: u64) -> bool {
+    // Pairs with the release in `Producer::claim`: that sender's earlier messages can be seen.
+    !Claim(mailbox.fifo_slot(position).claim.load(Acquire)).is_free_at(position)
+}
+
+/// Positions wrap.
+#[inline(always)]
+fn later(a: u64, b: u64) -> u64 {
+    if (a.wrapping_sub(b) as i64) < 0 { b } else { a }
+}
+
+/// One sender's side.
+pub struct Producer {
+    index: u16,
+    /// After our last claim, if we have made one.
+    next: Cell<Option<u64>>,
+    /// As last read. The true one is no further back.
+    tail: Cell<u64>,
+}
+
+impl Producer {
+    /// All endpoints of a process share an index. If there is none left, a slot in which that process
+    /// dies stays a straggler for good.
+    pub fn new(mailbox: &Mailbox, us: OwnerId, own_token: u64) -> Self {
+        let senders = || mailbox.senders.iter();
+        let of_dead = |entry: &crate::sync::Word| {
+            let owner = entry.load(Relaxed);
+            OwnerId(owner).has_exited(own_token)
+                && entry
+                    .compare_exchange(owner, us.0, Relaxed, Relaxed)
+                    .is_ok()
+        };
+        let index = senders()
+            .position(|entry| claim(entry, us.0) || entry.load(Relaxed) == us.0)
+            .or_else(|| senders().position(of_dead));
+        Self {
+            index: index.map_or(u16::MAX, |index| index as u16),
+            next: Cell::new(None),
+            tail: Cell::new(mailbox.control.fifo_tail.load(Acquire)),
+        }
+    }
+
+    /// The first position that `take` accepts, of those whose slots have been read.
+    #[inline(always)]
+    fn search(&self, mailbox: &Mailbox, take: impl Fn(u64) -> bool) -> Option<u64> {
+        let (control, len) = (&mailbox.control, mailbox.fifo.len() as u64);
+        let hint = control.fifo_hint.load(Relaxed);
+        let mut position = later(hint, self.next.get().unwrap_or(hint));
+        for _ in 0..2 * len {
+            if position.wrapping_sub(self.tail.get()) >= len {
+                // Pairs with the release in `Consumer::step`.
+                self.tail.set(control.fifo_tail.load(Acquire));
+                position = later(position, self.tail.get());
+                if position.wrapping_sub(self.tail.get()) >= len {
+                    return None;
+                }
+            }
+            if take(position) {
+                return Some(position);
+            }
+            position = position.wrapping_add(1);
+        }
+        None
+    }
+
+    /// Returns a position, which the caller must [publish].
+    #[inline(always)]
+    pub fn claim(&self, mailbox: &Mailbox) -> Option<u64> {
+        let len = mailbox.fifo.len() as u64;
+        let position = self.search(mailbox, |position| {
+            let word = &mailbox.fifo_slot(position).claim;
+            let ours = Claim::new(position.wrapping_add(len), self.index);
+            // A load would fetch the line only to share it. A wrong guess fetches it for writing.
+            let mut seen = Claim::new(position, self.index);
+            while seen.is_free_at(position) {
+                match word.compare_exchange(seen.0, ours.0, AcqRel, Relaxed) {
+                    Ok(_) => return true,
+                    Err(now) => seen = Claim(now),
+                }
+            }
+            false
+        })?;
+        self.next.set(Some(position.wrapping_add(1)));
+        (mailbox.control.fifo_hint).store(position.wrapping_add(1), Relaxed);
+        Some(position)
+    }
+
+    pub fn has_room(&self, mailbox: &Mailbox) -> bool {
+        (self.search(mailbox, |position| !is_claimed(mailbox, position))).is_some()
+    }
+
+    pub fn forget_last(&self) {
+        self.next.set(None);
+    }
+
+    /// Whether the receiver has yet to come to our last message.
+    pub fn is_unread(&self, mailbox: &Mailbox) -> bool {
+        let tail = mailbox.control.fifo_tail.load(Relaxed);
+        self.next
+            .get()
+            .is_some_and(|next| later(tail, next) != tail)
+    }
+}
+
+#[inline(always)]
+pub fn publish(mailbox: &Mailbox, position: u64, envelope: Envelope) {
+    (mailbox.fifo_slot(position).envelope).store(envelope.numbered(position).0, Release);
+}
+
+/// The receiver's side.
+pub struct Consumer {
+    next: Cell<u64>,
+    /// Their positions, oldest first.
+    stragglers: RefCell<Vec<u64>>,
+    has_stragglers: Cell<bool>,
+    /// For each slot: whether its next position is void.
+    is_void: Box<[Cell<bool>]>,
+}
+
+impl Consumer {
+    /// Positions count from `start`.
+    pub fn new(mailbox: &Mailbox, start: u64) -> Self {
+        if start != 0 {
+            for position in (0..mailbox.fifo.len() as u64).map(|step| start.wrapping_add(step)) {
+                (mailbox.fifo_slot(position).claim).store(Claim::new(position, 0).0, Relaxed);
+            }
+            mailbox.control.fifo_tail.store(start, Relaxed);
+            mailbox.control.fifo_hint.store(start, Relaxed);
+        }
+        Self {
+            next: Cell::new(start),
+            stragglers: RefCell::new(Vec::with_capacity(mailbox.fifo.len())),
+            has_stragglers: Cell::new(false),
+            is_void: vec![Cell::new(false); mailbox.fifo.len()].into(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn next(&self) -> u64 {
+        self.next.get()
+    }
+
+    #[inline(always)]
+    fn void_flag(&self, position: u64) -> &Cell<bool> {
+        &self.is_void[position as usize & (self.is_void.len() - 1)]
+    }
+
+    /// Whether a message can be waiting anywhere but at [`Self::next`].
+    #[inline(always)]
+    pub fn is_irregular(&self) -> bool {
+        self.has_stragglers.get() || self.void_flag(self.next()).get()
+    }
+
+    /// Whether [`Self::take`] has anything to do.
+    #[inline(always)]
+    pub fn is_busy(&self, mailbox: &Mailbox) -> bool {
+        is_claimed(mailbox, self.next()) || self.is_irregular()
+    }
+
+    /// Hands one message to `deliver`, if there is any.
+    #[inline(always)]
+    pub fn take(&self, mailbox: &Mailbox, deliver: impl Fn(Envelope, &FifoSlot)) -> bool {
+        let slot = mailbox.fifo_slot(self.next());
+        match arrived(&slot.envelope, self.next()) {
+            Some(envelope) if !self.is_irregular() => {
+                deliver(envelope, slot);
+                self.step(mailbox);
+                true
+            }
+            None if !self.is_busy(mailbox) => false,
+            _ => self.take_irregularly(mailbox, &deliver),
+        }
+    }
+
+    #[inline(never)]
+    fn take_irregularly(&self, mailbox: &Mailbox, deliver: &dyn Fn(Envelope, &FifoSlot)) -> bool {
+        let Some((position, envelope)) = self.find(mailbox) else {
+            return false;
+        };
+        deliver(envelope, mailbox.fifo_slot(position));
+        if position == self.next() {
+            self.step(mailbox);
+        } else {
+            self.resolve(mailbox, position);
+        }
+        true
+    }
+
+    /// The next message in order, stepping past what is void or still being written.
+    pub fn find(&self, mailbox: &Mailbox) -> Option<(u64, Envelope)> {
+        let look = |position| {
+            Some((
+                position,
+                arrived(&mailbox.fifo_slot(position).envelope, position)?,
+            ))
+        };
+        for _ in 0..=mailbox.fifo.len() {
+            let next = self.next();
+            let is_void = self.void_flag(next).get();
+            // Stragglers are looked at second: whatever that message's sender sent before it then shows.
+            let found = if is_void { None } else { look(next) };
+            if let Some(first) = self
+                .stragglers
+                .borrow()
+                .iter()
+                .copied()
+                .find_map(look)
+                .or(found)
+            {
+                return Some(first);
+            }
+            if !is_void {
+                if !is_claimed(mailbox, next) || !is_claimed(mailbox, next.wrapping_add(1)) {
+                    break;
+                }
+                self.stragglers.borrow_mut().push(next);
+                self.has_stragglers.set(true);
+            }
+            self.pass_over(mailbox);
+        }
+        None
+    }
+
+    /// Steps past a position with no message, and voids the slot's next one if it is a straggler.
+    fn pass_over(&self, mailbox: &Mailbox) {
+        let (next, len) = (self.next(), mailbox.fifo.len() as u64);
+        let is_this_slot = |position: &u64| position.wrapping_sub(next) % len == 0;
+        let is_held = self.stragglers.borrow().iter().any(is_this_slot);
+        if is_held {
+            let word = &mailbox.fifo_slot(next).claim;
+            let claimant = Claim(word.load(Relaxed)).sender();
+            word.store(Claim::new(next.wrapping_add(2 * len), claimant).0, Relaxed);
+        }
+        self.void_flag(next).set(is_held);
+        self.step(mailbox);
+    }
+
+    #[inline(always)]
+    fn step(&self, mailbox: &Mailbox) {
+        self.next.set(self.next().wrapping_add(1));
+        mailbox.control.fifo_tail.store(self.next(), Release);
+    }
+
+    fn resolve(&self, mailbox: &Mailbox, straggler: u64) {
+        // After many void laps, its number could come round again.
+        mailbox.fifo_slot(straggler).envelope.store(0, Relaxed);
+        let mut stragglers = self.stragglers.borrow_mut();
+        stragglers.retain(|&other| other != straggler);
+        self.has_stragglers.set(!stragglers.is_empty());
+    }
+
+    /// Each straggler's position, and who is writing it.
+    pub fn stragglers(&self, mailbox: &Mailbox) -> Vec<(u64, u64)> {
+        let writer = |&position: &u64| {
+            let index = Claim(mailbox.fifo_slot(position).claim.load(Relaxed)).sender();
+            Some((
+                position,
+                mailbox.senders.get(usize::from(index))?.load(Relaxed),
+            ))
+        };
+        self.stragglers.borrow().iter().filter_map(writer).collect()
+    }
+
+    /// Gives up the stragglers of dead senders, after all that they did publish has been taken.
+    pub fn forget_dead(&self, mailbox: &Mailbox, dead: &[u64]) {
+        for (position, writer) in self.stragglers(mailbox) {
+            if dead.contains(&writer)
+                && arrived(&mailbox.fifo_slot(position).envelope, position).is_none()
+            {
+                self.resolve(mailbox, position);
+            }
+        }
+    }
+}

@@ -1,0 +1,394 @@
+//! The wire format of a mailbox. Its owner and its senders must agree on everything in this file.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::cpu::CACHE_LINE;
+use crate::error::{Error, Result};
+use crate::shm::layout::{Bytes, Layout, Region, Shared, layout};
+use crate::shm::mapping::Mapping;
+use crate::span::SpanMut;
+use crate::sync::Word;
+
+/// Picks a size, or for loom's models a tiny one.
+const fn sized(real: usize, in_models: usize) -> usize {
+    if cfg!(loom) { in_models } else { real }
+}
+
+/// The longest message for a handler: 16 KiB, and room for UCX's headers.
+pub const MAX_PAYLOAD: usize = sized((16 << 10) + 64, 120);
+/// With a [ticket](super::backlog) in front.
+pub const MAX_MESSAGE: usize = MAX_PAYLOAD + 8;
+/// The longest message that lies in a fastbox's slot.
+pub const MAX_INLINE: usize = sized(120, 56);
+/// The same for the FIFO's slots, and for small cells.
+pub const MAX_SMALL: usize = sized(624, 48);
+pub const MAX_FASTBOXES: usize = 32;
+/// The first fastboxes have a ring for payloads. The others borrow cells, which bounds the memory.
+pub const RINGS: usize = 3;
+/// Where each ring starts, and where the last ends.
+const RING_BOUNDS: [usize; RINGS + 1] = [
+    0,
+    sized(2048 << 10, 512),
+    sized(3072 << 10, 1024),
+    sized(3584 << 10, 1536),
+];
+/// Each payload in a ring takes a multiple of this.
+pub const RING_SPACING: usize = sized(1024, CACHE_LINE);
+const SMALL_CELLS_PER_LARGE: usize = 3;
+const SMALL_CELL: usize = MAX_SMALL + 16;
+const LARGE_CELL: usize = MAX_MESSAGE.next_multiple_of(APART);
+/// So many processes can be told apart as the writers of FIFO slots.
+const SENDERS: usize = sized(4096, 4);
+const TICKETS: usize = sized(32 << 10, 2);
+/// Words that different processes write are this far apart, as CPUs fetch lines in pairs.
+const APART: usize = 2 * CACHE_LINE;
+
+/// In [`Control::requests`]: a sender has given back its fastbox.
+pub const FASTBOX_RETURNED: u64 = 1;
+/// In [`Control::requests`]: a sender has found no room for some time.
+pub const STARVED: u64 = 2;
+/// In place of a fastbox's owner: it is free once the receiver has emptied it.
+pub const RETURNED: u64 = 1;
+
+layout! {
+    pub struct Control: 640 bytes {
+        /// As in the owner's address, and 0 once the mailbox is closed.
+        serial: Word,
+        geometry: Word,
+        /// See [`super::sleep`].
+        pub sleep: Word,
+        /// See [`super::backlog`].
+        pub congested: Word,
+        pub requests: Word,
+        _seldom_written: [Word; 11],
+        /// The position of the FIFO's first slot that has not been consumed or passed over.
+        pub fifo_tail: Word,
+        _by_receiver: [Word; 15],
+        /// No later than the FIFO's first free position.
+        pub fifo_hint: Word,
+        _by_senders: [Word; 15],
+        pub fastbox_owners: [Word; MAX_FASTBOXES],
+    }
+
+    pub struct FifoSlot: (16 + MAX_SMALL) bytes {
+        pub claim: Word,
+        pub envelope: Word,
+        pub payload: Bytes<MAX_SMALL>,
+    }
+
+    pub struct FastboxSlot: (8 + MAX_INLINE) bytes {
+        pub envelope: Word,
+        pub payload: Bytes<MAX_INLINE>,
+    }
+
+    /// How far the receiver has read a fastbox.
+    pub struct Tails: 128 bytes {
+        pub messages: Word,
+        /// The position in the ring at which the last consumed payload ended.
+        pub ring: Word,
+        _apart: [Word; 14],
+    }
+}
+
+/// The sizes of a mailbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub fastboxes: usize,
+    /// Messages in a fastbox: a power of two.
+    pub slots: usize,
+    pub large_cells: usize,
+}
+
+impl Geometry {
+    fn is_valid(self) -> bool {
+        self.fastboxes <= MAX_FASTBOXES
+            && (2..=4096).contains(&self.slots)
+            && self.slots.is_power_of_two()
+            && (1..=1024).contains(&self.large_cells)
+    }
+
+    /// Small cells come first, then large ones.
+    pub fn small_cells(self) -> usize {
+        self.large_cells * SMALL_CELLS_PER_LARGE
+    }
+
+    pub fn cells(self) -> usize {
+        self.small_cells() + self.large_cells
+    }
+
+    pub fn fifo_slots(self) -> usize {
+        sized(self.cells(), 2).next_power_of_two()
+    }
+
+    /// The start of each part after [`Control`], and the end of the last.
+    fn offsets(self) -> [usize; 10] {
+        let mut end = size_of::<Control>();
+        [
+            8 * self.cells(),
+            self.fastboxes * size_of::<Tails>(),
+            self.fifo_slots() * size_of::<FifoSlot>(),
+            8 * SENDERS,
+            self.small_cells() * SMALL_CELL,
+            self.large_cells * LARGE_CELL,
+            self.fastboxes * self.slots * size_of::<FastboxSlot>(),
+            RING_BOUNDS[self.fastboxes.min(RINGS)],
+            8 * TICKETS,
+            0,
+        ]
+        .map(|len| {
+            let start = end.next_multiple_of(APART);
+            end = start + len;
+            start
+        })
+    }
+
+    pub fn bytes(self) -> usize {
+        self.offsets()[9]
+    }
+}
+
+/// A mapped mailbox. Its geometry is read once, so later damage cannot lead outside it.
+pub struct Mailbox {
+    pub control: Shared<Control>,
+    pub fastbox_slots: Shared<[FastboxSlot]>,
+    pub tails: Shared<[Tails]>,
+    pub fifo: Shared<[FifoSlot]>,
+    pub geometry: Geometry,
+    rings: Region,
+    small_cells: Region,
+    large_cells: Region,
+    /// The [`OwnerId`](crate::peer::owner::OwnerId) of each cell's holder, or 0.
+    pub cell_owners: Shared<[Word]>,
+    /// The same of each process that has connected. A FIFO slot's claim holds an index here.
+    pub senders: Shared<[Word]>,
+    pub tickets: Shared<[Word]>,
+}
+
+impl Mailbox {
+    /// Sets up zeroed memory. Senders are let in by [`Self::publish`].
+    ///
+    /// # Panics
+    /// Unless the mapping has [`Geometry::bytes`].
+    pub fn over(mapping: &Mapping, geometry: Geometry) -> Self {
+        fn array<T: Layout>(mapping: &Mapping, offset: usize, count: usize) -> Shared<[T]> {
+            Shared::array_at(mapping, offset, count).expect("it is long enough")
+        }
+        let [
+            owners,
+            tails,
+            fifo,
+            senders,
+            small,
+            large,
+            slots,
+            rings,
+            tickets,
+            _,
+        ] = geometry.offsets();
+        Self {
+            control: Shared::at(mapping, 0).expect("it is long enough"),
+            fastbox_slots: array(mapping, slots, geometry.fastboxes * geometry.slots),
+            tails: array(mapping, tails, geometry.fastboxes),
+            fifo: array(mapping, fifo, geometry.fifo_slots()),
+            geometry,
+            rings: Region::of(mapping, rings, tickets - rings),
+            small_cells: Region::of(mapping, small, large - small),
+            large_cells: Region::of(mapping, large, slots - large),
+            cell_owners: array(mapping, owners, geometry.cells()),
+            senders: array(mapping, senders, SENDERS),
+            tickets: array(mapping, tickets, TICKETS),
+        }
+    }
+
+    pub fn publish(&self, serial: u64) {
+        let Geometry {
+            fastboxes,
+            slots,
+            large_cells,
+        } = self.geometry;
+        (self.control.geometry).store(
+            (fastboxes | slots << 16 | large_cells << 32) as u64,
+            Relaxed,
+        );
+        self.control.serial.store(serial, Release);
+    }
+
+    pub fn open(mapping: &Mapping, serial: u64) -> Result<Self> {
+        let malformed = Error::Malformed("mailbox");
+        let control = Shared::<Control>::at(mapping, 0).ok_or(malformed)?;
+        if serial == 0 || control.serial.load(Acquire) != serial {
+            return Err(Error::PeerGone);
+        }
+        let word = control.geometry.load(Relaxed) as usize;
+        let geometry = Geometry {
+            fastboxes: word & 0xffff,
+            slots: word >> 16 & 0xffff,
+            large_cells: word >> 32,
+        };
+        if !geometry.is_valid() || geometry.bytes() > mapping.len() {
+            return Err(malformed);
+        }
+        Ok(Self::over(mapping, geometry))
+    }
+
+    pub fn close(&self) {
+        self.control.serial.store(0, Relaxed);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.control.serial.load(Relaxed) != 0
+    }
+
+    pub fn fastbox_owners(&self) -> &[Word] {
+        &self.control.fastbox_owners[..self.geometry.fastboxes]
+    }
+
+    /// The slot of a fastbox's message number `count`.
+    #[inline(always)]
+    pub fn slot(&self, fastbox: usize, count: u64) -> &FastboxSlot {
+        let slots = self.geometry.slots;
+        &self.fastbox_slots[fastbox * slots + (count as usize & (slots - 1))]
+    }
+
+    #[inline(always)]
+    pub fn fifo_slot(&self, position: u64) -> &FifoSlot {
+        &self.fifo[position as usize & (self.fifo.len() - 1)]
+    }
+
+    /// For one of the first [`RINGS`] fastboxes.
+    #[inline(always)]
+    pub fn ring(&self, fastbox: usize) -> SpanMut<'_> {
+        let (start, end) = (RING_BOUNDS[fastbox], RING_BOUNDS[fastbox + 1]);
+        self.rings.span().part(start, end - start)
+    }
+
+    /// Whole cache lines.
+    #[inline(always)]
+    pub fn cell(&self, cell: usize) -> SpanMut<'_> {
+        match cell.checked_sub(self.geometry.small_cells()) {
+            None => self.small_cells.span().part(cell * SMALL_CELL, SMALL_CELL),
+            Some(large) => self.large_cells.span().part(large * LARGE_CELL, LARGE_CELL),
+        }
+    }
+}
+
+/// Where a message's payload is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Inline = 0,
+    Ring = 1,
+    Cell = 2,
+}
+
+/// The word that publishes a message.
+///
+/// | Bits | Hold |
+/// |---|---|
+/// | 0..16 | The message's number in its fastbox, or its position in the FIFO |
+/// | 16 | Always 1, so that new memory is empty |
+/// | 17..19 | The [`Place`] |
+/// | 19..27 | The active message id, and the flags that go with it |
+/// | 27..42 | The length |
+/// | 42..63 | The offset in the ring, or the cell. In the FIFO, bits 56..62 are the fastbox in which the sender goes on, plus one |
+/// | 63 | The payload was written past the caches. Only speed depends on it |
+#[derive(Clone, Copy)]
+pub struct Envelope(pub u64);
+
+impl Envelope {
+    const NUMBER_MASK: u32 = 0x1ffff;
+
+    #[inline(always)]
+    pub fn new(place: Place, am_id: u8, len: usize, position: usize) -> Self {
+        Self(
+            (place as u64) << 17
+                | (am_id as u64) << 19
+                | (len as u64) << 27
+                | (position as u64) << 42,
+        )
+    }
+
+    #[inline(always)]
+    pub fn numbered(self, count: u64) -> Self {
+        Self(self.0 | u64::from(Self::number(count)))
+    }
+
+    #[inline(always)]
+    pub fn with_non_temporal(self, non_temporal: bool) -> Self {
+        Self(self.0 | u64::from(non_temporal) << 63)
+    }
+
+    pub fn opening(self, fastbox: Option<usize>) -> Self {
+        Self(self.0 | fastbox.map_or(0, |index| index as u64 + 1) << 56)
+    }
+
+    #[inline(always)]
+    pub fn number(count: u64) -> u32 {
+        count as u32 & 0xffff | 1 << 16
+    }
+
+    #[inline(always)]
+    pub fn is_number(self, count: u64) -> bool {
+        self.0 as u32 & Self::NUMBER_MASK == Self::number(count)
+    }
+
+    /// Whether it is that message, and all of it lies in the first cache line of a fastbox's slot.
+    #[inline(always)]
+    pub fn is_short_number(self, count: u64) -> bool {
+        const PLACE_MASK: u32 = 3 << 17;
+        self.0 as u32 & (Self::NUMBER_MASK | PLACE_MASK) == Self::number(count)
+            && 8 + self.len() <= CACHE_LINE
+    }
+
+    #[inline(always)]
+    pub fn place(self) -> Place {
+        match self.0 >> 17 & 3 {
+            0 => Place::Inline,
+            1 => Place::Ring,
+            _ => Place::Cell,
+        }
+    }
+
+    #[inline(always)]
+    pub fn am_id(self) -> u8 {
+        (self.0 >> 19) as u8
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        (self.0 >> 27) as usize & 0x7fff
+    }
+
+    #[inline(always)]
+    pub fn ring_offset(self) -> usize {
+        (self.0 >> 42) as usize & 0x1f_ffff
+    }
+
+    #[inline(always)]
+    pub fn cell(self) -> usize {
+        (self.0 >> 42) as usize & 0x3fff
+    }
+
+    #[inline(always)]
+    pub fn opens(self) -> Option<usize> {
+        ((self.0 >> 56) as usize & 0x3f).checked_sub(1)
+    }
+
+    #[inline(always)]
+    pub fn is_non_temporal(self) -> bool {
+        self.0 >> 63 != 0
+    }
+}
+
+/// The envelope in a slot, if it is that of message number `count`.
+#[inline(always)]
+pub fn arrived(envelope: &Word, count: u64) -> Option<Envelope> {
+    // Pairs with the release that published it.
+    Some(Envelope(envelope.load(Acquire))).filter(|envelope| envelope.is_number(count))
+}
+
+/// Takes a word that names a resource's holder, if it is free.
+#[inline(always)]
+pub fn claim(holder: &Word, us: u64) -> bool {
+    // Acquire pairs with the release that freed it: its last contents have been read.
+    holder.load(Relaxed) == 0 && holder.compare_exchange(0, us, Acquire, Relaxed).is_ok()
+}

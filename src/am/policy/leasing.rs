@@ -1,0 +1,99 @@
+//! When a sender takes a fastbox or gives it back, and which cells it goes round.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::prewrite::Route;
+use super::traffic::TrafficPattern;
+use crate::am::cells;
+use crate::am::format::{Mailbox, RINGS, STARVED};
+use crate::cpu::tuning::{self, LEASE_MESSAGES};
+use crate::peer::owner::OwnerId;
+
+#[derive(Default)]
+pub struct Leasing {
+    fifo_sends: Cell<u32>,
+    received_at_last_try: Cell<u32>,
+    head_at_review: Cell<u64>,
+    cell_turn: Cell<u32>,
+}
+
+impl Leasing {
+    /// With each message through the FIFO. Returns the fastbox that it has just leased, if any.
+    #[inline(always)]
+    pub fn consider(&self, route: Route, traffic: &TrafficPattern, us: OwnerId) -> Option<usize> {
+        self.fifo_sends.set(self.fifo_sends.get().wrapping_add(1));
+        (self.fifo_sends.get().is_multiple_of(LEASE_MESSAGES))
+            .then(|| self.try_lease(route, traffic, us))?
+    }
+
+    #[inline(never)]
+    fn try_lease(
+        &self,
+        Route { mailbox, fastbox }: Route,
+        traffic: &TrafficPattern,
+        us: OwnerId,
+    ) -> Option<usize> {
+        let received = traffic.received_by_fifo();
+        if received.wrapping_sub(self.received_at_last_try.replace(received))
+            > tuning::CROWD_MESSAGES
+        {
+            return None;
+        }
+        let is_crowded = traffic.peers.get() > tuning::CROWD_PEERS;
+        let ring_bytes = if is_crowded {
+            tuning::CROWDED_RING_BYTES
+        } else {
+            usize::MAX
+        };
+        let leased = fastbox.lease(mailbox, us, ring_bytes);
+        match leased {
+            Some(index) => self.cell_turn.set(index as u32 * tuning::STRIDE_CELLS),
+            // The dead may be holding them.
+            None if mailbox.geometry.fastboxes > 0
+                && self.fifo_sends.get().is_multiple_of(1024) =>
+            {
+                mailbox.control.requests.fetch_or(STARVED, Relaxed);
+            }
+            None => {}
+        }
+        leased
+    }
+
+    /// Whether others need our fastbox more, or one with a longer ring could replace it.
+    pub fn is_better_elsewhere(&self, Route { mailbox, fastbox }: Route) -> bool {
+        let Some(index) = fastbox.index() else {
+            return false;
+        };
+        let is_idle = self.head_at_review.replace(fastbox.head()) == fastbox.head();
+        let has_free = |first| {
+            mailbox
+                .fastbox_owners()
+                .iter()
+                .take(first)
+                .any(|it| it.load(Relaxed) == 0)
+        };
+        match (is_idle, fastbox.has_ring()) {
+            (true, true) => !has_free(RINGS),
+            (true, false) => !has_free(usize::MAX),
+            (false, _) => has_free(index.min(RINGS)),
+        }
+    }
+
+    /// A fastbox without a ring goes round the cells, as lines that were read lately are the slowest to get.
+    pub fn next_cell(&self, mailbox: &Mailbox, capacity: usize) -> usize {
+        let cells = cells::suited_to(mailbox, capacity);
+        cells.start + (self.cell_turn.get() % cells.len() as u32) as usize
+    }
+
+    /// Returns the cell that another such payload would try.
+    pub fn note_cell(&self, mailbox: &Mailbox, cell: usize, len: usize) -> usize {
+        let first = if cell < mailbox.geometry.small_cells() {
+            0
+        } else {
+            mailbox.geometry.small_cells()
+        };
+        self.cell_turn.set((cell - first + 1) as u32);
+        self.next_cell(mailbox, len)
+    }
+}

@@ -1,0 +1,113 @@
+//! Leaves a reply's cache line alone until the reply is due.
+//!
+//! A receiver that polls a line takes it from the sender, who must then fetch it again to write. So
+//! after a request, the first look waits for as long as replies have lately taken. That saves one of
+//! the line's two trips.
+
+use std::cell::Cell;
+use std::hint::black_box;
+
+use crate::cpu::tuning::{
+    POLL_DELAY_LOOKS, POLL_DELAY_STEP_TURNS, POLL_DELAY_TURNS, UNTIMED_MESSAGES,
+};
+
+const SHORTER: u32 = POLL_DELAY_STEP_TURNS[0];
+const LONGER: u32 = POLL_DELAY_STEP_TURNS[1];
+
+#[derive(Default)]
+pub struct PollDelay {
+    due: Cell<bool>,
+    length: Cell<u32>,
+    /// After replies that were slow: how many requests are yet to go untimed, and how many last did.
+    to_skip: Cell<u32>,
+    skipped: Cell<u32>,
+}
+
+impl PollDelay {
+    #[inline(always)]
+    pub fn expect_reply(&self) {
+        match self.to_skip.get() {
+            0 => self.due.set(true),
+            left => self.to_skip.set(left - 1),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.due.get()
+    }
+
+    /// For a poll that looks at every sender, and so must not wait for one.
+    #[inline(always)]
+    pub fn cancel(&self) {
+        self.due.set(false);
+    }
+
+    /// Waits, for a microsecond at most, until `look` finds the reply.
+    #[inline(always)]
+    pub fn await_reply(&self, prefetch: impl Fn(), look: impl Fn() -> bool) -> bool {
+        self.due.set(false);
+        let length = self.length.get();
+        (0..length).for_each(|_| black_box(()));
+        prefetch();
+        if look() {
+            self.length.set(length.saturating_sub(SHORTER));
+            self.skipped.set(0);
+            return true;
+        }
+        let reply = (0..POLL_DELAY_LOOKS).any(|_| {
+            black_box(());
+            look()
+        });
+        prefetch();
+        if reply && length < POLL_DELAY_TURNS {
+            self.length.set(length + LONGER);
+        } else {
+            self.length.set(length - length / 8);
+            self.to_skip.set(self.skipped.get());
+            self.skipped
+                .set((2 * self.skipped.get() + 1).min(UNTIMED_MESSAGES));
+        }
+        reply
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Makes requests whose reply takes `delay`, where a look takes one turn. Returns how many were
+    /// timed, and how many of those were found by the first look.
+    fn converse(waiter: &PollDelay, requests: usize, delay: u32) -> (usize, usize) {
+        let (mut timed, mut at_once) = (0, 0);
+        for _ in 0..requests {
+            waiter.expect_reply();
+            if waiter.is_due() {
+                let (start, looks) = (waiter.length.get(), Cell::new(0));
+                let look = || start + looks.replace(looks.get() + 1) >= delay;
+                let found = waiter.await_reply(|| (), look);
+                timed += 1;
+                at_once += usize::from(found && looks.get() == 1);
+            }
+        }
+        (timed, at_once)
+    }
+
+    #[test]
+    fn the_wait_follows_the_replies() {
+        let waiter = PollDelay::default();
+        for delay in [600, 100, 0] {
+            converse(&waiter, 400, delay);
+            assert!(waiter.length.get().abs_diff(delay) <= LONGER);
+            assert!(converse(&waiter, 100, delay).1 >= 79);
+        }
+    }
+
+    #[test]
+    fn slow_replies_are_seldom_waited_for() {
+        let waiter = PollDelay::default();
+        converse(&waiter, 400, 600);
+        assert!(converse(&waiter, 10_000, 1 << 20).0 < 50);
+        assert!(waiter.length.get() < 10);
+    }
+}

@@ -1,0 +1,115 @@
+//! Which lines the receiver fetches before they are asked for.
+//!
+//! A message's own lines travel while its handler is still matching it. Those of the next message
+//! are fetched at once in a stream, and along with its slot in a conversation.
+
+use std::cell::Cell;
+
+use super::lines::Lines;
+use crate::am::format::{Envelope, FastboxSlot, Mailbox};
+use crate::am::ring;
+use crate::cpu::tuning::{
+    IN_FLIGHT_BYTES, POLLED_PAYLOAD_BYTES, PULLED_BYTES, STREAM_PREFETCH_BYTES,
+};
+use crate::cpu::{CACHE_LINE, copy};
+use crate::span::Span;
+
+#[derive(Default)]
+pub struct Prefetcher {
+    /// Where the next payload is expected. It is polled along with the slot, so both come at once.
+    expected: Cell<Lines>,
+}
+
+impl Prefetcher {
+    #[inline(always)]
+    pub fn while_polling(&self) {
+        self.expected.get().read();
+    }
+
+    #[inline(always)]
+    pub fn expect_nothing(&self) {
+        self.expected.take();
+    }
+
+    /// For `len` bytes in a slot, in a conversation.
+    #[inline(always)]
+    pub fn for_slot<'a>(&self, slot: &FastboxSlot, next: impl Fn() -> &'a FastboxSlot, len: usize) {
+        let mut expected = Lines::default();
+        if 8 + len > CACHE_LINE {
+            Lines::at(slot, CACHE_LINE).read();
+            expected = Lines::at(next(), CACHE_LINE);
+        }
+        self.expected.set(expected);
+    }
+
+    /// For a payload at the start of `buffer`. The next slot is given in a stream.
+    #[inline(always)]
+    pub fn for_ring(&self, buffer: Span, envelope: Envelope, next_slot: Option<&FastboxSlot>) {
+        let (offset, len) = (envelope.ring_offset(), envelope.len());
+        let this = Lines::from(
+            buffer,
+            if next_slot.is_some() {
+                len
+            } else {
+                len.min(IN_FLIGHT_BYTES)
+            },
+        );
+        let next = Lines {
+            start: this.start + ring::end_of(offset, len) - offset,
+            ..this
+        };
+        match next_slot {
+            None => {
+                if self.expected.get().start != this.start {
+                    this.read();
+                }
+                self.expected.set(if len <= POLLED_PAYLOAD_BYTES {
+                    next
+                } else {
+                    Lines::default()
+                });
+            }
+            Some(slot) if len <= STREAM_PREFETCH_BYTES => {
+                this.read();
+                Lines::at(slot, 0).read();
+                next.read();
+            }
+            Some(_) => {}
+        }
+        pull_from_memory(buffer, envelope);
+    }
+}
+
+#[inline(always)]
+fn pull_from_memory(buffer: Span, envelope: Envelope) {
+    if envelope.is_non_temporal() && envelope.len() >= PULLED_BYTES {
+        copy::pull(buffer.part(0, envelope.len().min(buffer.len())));
+    }
+}
+
+#[inline(always)]
+pub fn payload(buffer: Span, len: usize) {
+    Lines::from(buffer, len.min(IN_FLIGHT_BYTES)).read();
+}
+
+#[inline(always)]
+pub fn cell(mailbox: &Mailbox, cell: usize, envelope: Envelope, streaming: bool) {
+    payload(*mailbox.cell(cell), envelope.len());
+    // Freeing the cell would otherwise hold up the reply's stores.
+    if !streaming {
+        Lines::at(&mailbox.cell_owners[cell], 0).own();
+    }
+    pull_from_memory(*mailbox.cell(cell), envelope);
+}
+
+/// In a stream whose messages take both lines of their slots.
+#[inline(always)]
+pub fn long_slots(this: &FastboxSlot, next: &FastboxSlot) {
+    for line in [
+        Lines::at(this, CACHE_LINE),
+        Lines::at(next, 0),
+        Lines::at(next, CACHE_LINE),
+    ] {
+        line.read();
+    }
+}

@@ -1,0 +1,232 @@
+//! Getting the cache lines of a sender's next messages before they are needed, or doing without them.
+//! The receiver has them from the last lap.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::burst::{self, BurstPredictor};
+use super::distance::Distance;
+use super::lines::Lines;
+use super::traffic::{Run, TrafficPattern};
+use crate::am::fastbox::Writer;
+use crate::am::format::{MAX_INLINE, Mailbox, RETURNED, RINGS};
+use crate::am::ring;
+use crate::cpu::CACHE_LINE;
+use crate::cpu::tuning::{self, PREWRITE_MESSAGES};
+
+pub use super::burst::Preparation;
+
+/// A sender's way into a mailbox.
+#[derive(Clone, Copy)]
+pub struct Route<'a> {
+    pub mailbox: &'a Mailbox,
+    pub fastbox: &'a Writer,
+}
+
+/// How far into a cache line a payload starts. Long copies are faster between places that are aligned alike.
+#[inline(always)]
+pub fn skew_for(capacity: usize, origin: u64) -> usize {
+    if capacity > tuning::UNSKEWED_BYTES {
+        origin as usize % CACHE_LINE
+    } else {
+        0
+    }
+}
+
+pub struct Prewriter {
+    run: Run,
+    bursts: BurstPredictor,
+    distance: Distance,
+}
+
+impl Prewriter {
+    pub fn new(distant: Option<bool>) -> Self {
+        Self {
+            run: Run::default(),
+            bursts: BurstPredictor::default(),
+            distance: Distance::new(distant),
+        }
+    }
+
+    /// Whether the next message, of `len` bytes, is best written past the caches.
+    #[inline(always)]
+    pub fn prefers_memory(&self, route: Route, traffic: &TrafficPattern, len: usize) -> bool {
+        let [in_stream, otherwise] = tuning::NON_TEMPORAL_BYTES;
+        len >= if traffic.would_stream(&self.run) {
+            in_stream
+        } else {
+            otherwise
+        } && self.is_far(route)
+    }
+
+    #[inline(always)]
+    fn is_far(&self, Route { mailbox, fastbox }: Route) -> bool {
+        self.distance.sample(|| match fastbox.index() {
+            None => mailbox.control.fifo_tail.load(Relaxed),
+            Some(index) => mailbox.tails[index].messages.load(Relaxed),
+        });
+        self.distance.is_far()
+    }
+
+    /// After `len` bytes in a fastbox's slot.
+    #[inline(always)]
+    pub fn after_inline(&self, route: Route, traffic: &TrafficPattern, len: usize) {
+        if traffic.send(&self.run) {
+            self.keep_ahead(route, len, 0);
+        } else {
+            expect_reply(route, traffic, len, Lines::default());
+        }
+    }
+
+    /// After a payload that took `extent` bytes of the ring. Returns whether to call [`Self::prepare`].
+    #[inline(always)]
+    pub fn after_ring(
+        &self,
+        route: Route,
+        traffic: &TrafficPattern,
+        extent: usize,
+        non_temporal: bool,
+    ) -> bool {
+        let Route { mailbox, fastbox } = route;
+        let streaming = traffic.send(&self.run);
+        if streaming {
+            self.keep_ahead(route, 0, if non_temporal { 0 } else { extent });
+        }
+        if non_temporal {
+            if !self.run.is_long() {
+                burst::rewind_for_memory(&fastbox.ring, || fastbox.read_ring_tail(mailbox));
+            }
+            if !streaming {
+                prewrite_slot(route, 0, 0);
+            }
+        } else if !streaming && extent <= tuning::POLLED_PAYLOAD_BYTES && !self.run.follows_stream()
+        {
+            burst::rewind_for(&fastbox.ring, extent);
+            let mut payload = Lines::default();
+            if let Some((start, free)) = fastbox.free_in_ring(mailbox, fastbox.ring.head(), extent)
+            {
+                free.prewrite();
+                payload = Lines::from(*fastbox.ring_memory(mailbox).part(start, 0), extent);
+            }
+            expect_reply(route, traffic, 0, payload);
+        } else {
+            return self.bursts.note(self.run.has_just_begun(), extent);
+        }
+        self.bursts.forget();
+        false
+    }
+
+    /// After a payload of which `cached` bytes went through the caches to a cell. The next cell is not
+    /// ours yet, so its lines can only be prefetched.
+    #[inline(always)]
+    pub fn after_cell(&self, route: Route, traffic: &TrafficPattern, next: usize, cached: usize) {
+        if traffic.send(&self.run) {
+            return self.keep_ahead(route, 0, 0);
+        }
+        Lines::from(
+            *route.mailbox.cell(next),
+            cached.min(tuning::POLLED_PAYLOAD_BYTES),
+        )
+        .own();
+        expect_reply(
+            route,
+            traffic,
+            0,
+            Lines::at(&route.mailbox.cell_owners[next], 0),
+        );
+    }
+
+    /// The FIFO's next slot is not ours yet either.
+    #[inline(always)]
+    pub fn after_fifo(&self, mailbox: &Mailbox, traffic: &TrafficPattern, position: u64) {
+        let slot = |ahead| Lines::at(mailbox.fifo_slot(position.wrapping_add(ahead)), 0);
+        if traffic.send(&self.run) {
+            slot(PREWRITE_MESSAGES / 2).own();
+        } else {
+            traffic.expect_reply(slot(1), Lines::default());
+        }
+    }
+
+    /// In a stream of messages with `inline` bytes in the slot, and `extent` bytes in the ring.
+    #[inline(always)]
+    fn keep_ahead(&self, route: Route, inline: usize, extent: usize) {
+        if route.fastbox.head().is_multiple_of(PREWRITE_MESSAGES) {
+            self.prewrite_batch(route, inline, extent);
+        }
+    }
+
+    #[inline(never)]
+    fn prewrite_batch(&self, route: Route, inline: usize, extent: usize) {
+        let Route { mailbox, fastbox } = route;
+        if fastbox.slots_at_hand() < PREWRITE_MESSAGES {
+            fastbox.look_for_slots(mailbox);
+        }
+        // Nearby, `prepare` has done it, or a payload's own stores are as quick.
+        let with_payloads =
+            (1..=tuning::STREAM_PREFETCH_BYTES).contains(&extent) && self.is_far(route);
+        let mut position = fastbox.ring.head();
+        for ahead in 0..PREWRITE_MESSAGES.min(fastbox.slots_at_hand()) {
+            prewrite_slot(route, ahead, inline);
+            if with_payloads
+                && let Some((start, free)) = fastbox.free_in_ring(mailbox, position, extent)
+            {
+                free.prewrite();
+                position = ring::end_of(start, extent);
+            }
+        }
+    }
+
+    pub fn prepare(&self, Route { mailbox, fastbox }: Route) -> Preparation {
+        let is_rival = |(index, owner): (usize, &crate::sync::Word)| {
+            Some(index) != fastbox.index() && owner.load(Relaxed) > RETURNED
+        };
+        // Where several senders stream to one receiver, it is the receiver that sets the pace.
+        let has_rivals = || {
+            mailbox
+                .fastbox_owners()
+                .iter()
+                .take(RINGS)
+                .enumerate()
+                .any(is_rival)
+        };
+        if !fastbox.has_ring() || self.run.is_long() && has_rivals() {
+            return Preparation::Finished;
+        }
+        let most = if self.distance.is_far() {
+            ring::most_room()
+        } else {
+            fastbox.ring.len()
+        };
+        self.bursts
+            .prepare_next(&fastbox.ring, most, |ahead, extent| {
+                let (start, free) = fastbox.free_in_ring(mailbox, ahead, extent)?;
+                free.prewrite();
+                Some(start)
+            })
+    }
+}
+
+/// In a conversation, after `inline` bytes in a slot. A reply like it would also fill `payload`.
+#[inline(always)]
+fn expect_reply(route: Route, traffic: &TrafficPattern, inline: usize, payload: Lines) {
+    let slot = route.fastbox.slot(route.mailbox, 0);
+    prewrite_slot(route, 0, inline);
+    let rest = if 8 + inline > CACHE_LINE {
+        Lines::at(slot, CACHE_LINE)
+    } else {
+        payload
+    };
+    traffic.expect_reply(Lines::at(slot, 0), rest);
+}
+
+/// Gets the lines that `len` bytes would take in a slot.
+#[inline(always)]
+fn prewrite_slot(Route { mailbox, fastbox }: Route, ahead: u64, len: usize) {
+    if 8 + len > CACHE_LINE {
+        fastbox
+            .free_slot(mailbox, ahead, MAX_INLINE)
+            .into_iter()
+            .for_each(|free| free.prewrite());
+    } else if let Some(free) = fastbox.free_slot(mailbox, ahead, 1) {
+        free.prewrite();
+    }
+}

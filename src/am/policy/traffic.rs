@@ -1,0 +1,110 @@
+//! Whether a worker is in a conversation or a stream, which decides what is worth fetching early.
+//!
+//! In a conversation a line's first trip can start before the reply is written. In a stream it can be
+//! made for several messages at once.
+
+use std::cell::Cell;
+
+use super::lines::Lines;
+use super::poll_delay::PollDelay;
+use crate::cpu::tuning::{CONVERSATION_MESSAGES, LONG_RUN_MESSAGES};
+
+/// Shared by a worker's receiver and all of its senders. Its counts wrap.
+#[derive(Default)]
+pub struct TrafficPattern {
+    received: Cell<u32>,
+    received_by_fifo: Cell<u32>,
+    received_at_last_send: Cell<u32>,
+    /// Where a reply like our last message would go: its slot, and its payload.
+    reply_slot: Cell<Lines>,
+    reply_payload: Cell<Lines>,
+    pub(in crate::am) delay: PollDelay,
+    /// How many other processes this one has met.
+    pub peers: Cell<usize>,
+}
+
+/// One sender's messages since its worker last received one.
+#[derive(Default)]
+pub struct Run {
+    received: Cell<u32>,
+    sent: Cell<u32>,
+    /// How many the run before had.
+    sent_before: Cell<u32>,
+}
+
+impl TrafficPattern {
+    pub(super) fn received_by_fifo(&self) -> u32 {
+        self.received_by_fifo.get()
+    }
+
+    /// As [`Self::receive`].
+    #[inline(always)]
+    pub(in crate::am) fn receive_by_fifo(&self) -> bool {
+        self.received_by_fifo
+            .set(self.received_by_fifo().wrapping_add(1));
+        self.receive()
+    }
+
+    /// Notes a message, and starts on the lines of the reply. Returns whether this is a stream.
+    #[inline(always)]
+    pub(in crate::am) fn receive(&self) -> bool {
+        let slot = self.reply_slot.take();
+        if slot.len != 0 {
+            self.reply_payload.get().own();
+            Lines { len: 1, ..slot }.own();
+        }
+        self.received.set(self.received.get().wrapping_add(1));
+        self.is_receiving_stream()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_receiving_stream(&self) -> bool {
+        self.received
+            .get()
+            .wrapping_sub(self.received_at_last_send.get())
+            > CONVERSATION_MESSAGES
+    }
+
+    /// What [`Self::send`] would return.
+    #[inline(always)]
+    pub(super) fn would_stream(&self, run: &Run) -> bool {
+        run.received.get() == self.received.get() && run.sent.get() >= CONVERSATION_MESSAGES
+    }
+
+    /// Notes a message of one sender, and returns whether that sender streams.
+    #[inline(always)]
+    pub(super) fn send(&self, run: &Run) -> bool {
+        let received = self.received.get();
+        self.received_at_last_send.set(received);
+        if run.received.replace(received) == received {
+            run.sent.set(run.sent.get().saturating_add(1));
+        } else {
+            run.sent_before.set(run.sent.replace(1));
+        }
+        run.sent.get() > CONVERSATION_MESSAGES
+    }
+
+    #[inline(always)]
+    pub(super) fn expect_reply(&self, slot: Lines, payload: Lines) {
+        self.reply_slot.set(slot);
+        self.reply_payload.set(payload);
+        self.delay.expect_reply();
+    }
+}
+
+impl Run {
+    #[inline(always)]
+    pub(super) fn has_just_begun(&self) -> bool {
+        self.sent.get() == 1
+    }
+
+    /// Whether the run before was a stream, so that this one is likely to become one too.
+    #[inline(always)]
+    pub(super) fn follows_stream(&self) -> bool {
+        self.sent_before.get() > CONVERSATION_MESSAGES
+    }
+
+    pub(super) fn is_long(&self) -> bool {
+        self.sent.get() > LONG_RUN_MESSAGES
+    }
+}

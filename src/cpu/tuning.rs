@@ -1,0 +1,143 @@
+//! Every constant that decides speed and nothing else. Two processes need not agree on any of them.
+//!
+//! A name ends in its unit, unless its type has one. The tag says on which processor the value was
+//! measured; "by reason" marks a bound that was not. `docs/tuning.md` has the reasons.
+
+use std::time::Duration;
+
+// Copies
+
+/// From here, string instructions beat vectors where they are fast at all. (Zen 4)
+pub const STRING_COPY_BYTES: usize = 1024;
+/// A transfer of half the last-level cache goes past it, with that size held between these. (Zen 4)
+pub const NON_TEMPORAL_COPY_BYTES: (usize, usize) = (4 << 20, 16 << 20);
+
+// Polling
+
+/// How often the receiver's sets of busy senders are aged. (Zen 4)
+pub const BEAT_POLLS: u32 = 1024;
+/// How often a polled interface does its housekeeping. (By reason)
+pub const TICK: Duration = Duration::from_millis(100);
+/// The most that one poll takes from one sender. (Zen 4)
+pub const BATCH_MESSAGES: u64 = 64;
+/// While some fastboxes are quiet, so many polls in a row look only at the busy one. (Zen 4)
+pub const QUICK_POLLS: u32 = 3;
+/// A receiver spares its senders their fence after so long awake: at first, and after a sleep. (By reason)
+pub const UNFENCED_AFTER_BEATS: [u16; 2] = [16, 4096];
+/// A sender that finds no room so many times in a row asks the receiver to look for dead ones. (By reason)
+pub const STARVED_REFUSALS: u32 = 4096;
+/// Looking for dead senders costs system calls. (By reason)
+pub const DEAD_SEARCH_INTERVAL: Duration = Duration::from_millis(50);
+
+// Waiting for a reply, in turns of an empty loop, of about a clock cycle each
+
+/// The longest delay before the first look. (Zen 4)
+pub const POLL_DELAY_TURNS: u32 = 2048;
+/// What a hit takes off the delay, and what a miss adds: one first look in five comes early. (Zen 4)
+pub const POLL_DELAY_STEP_TURNS: [u32; 2] = [2, 8];
+/// A reply that is not there after so many more looks is not worth timing. (Zen 4)
+pub const POLL_DELAY_LOOKS: u32 = 1024;
+/// After slow replies, the most requests in a row that go untimed. (Zen 4)
+pub const UNTIMED_MESSAGES: u32 = 255;
+
+// Fetching and pre-writing cache lines
+
+/// More than so many one way, with none the other way, are a stream. (Zen 4)
+pub const CONVERSATION_MESSAGES: u32 = 2;
+/// A run of more than this is not just one message's fragments. (By reason)
+pub const LONG_RUN_MESSAGES: u32 = 16;
+/// A payload of up to this size is polled together with its slot. (Zen 4)
+pub const POLLED_PAYLOAD_BYTES: usize = (2 << 10) + 128;
+/// In a stream, a payload of up to this size is fetched early, by both ends. (Zen 3)
+pub const STREAM_PREFETCH_BYTES: usize = 1536;
+/// About as much as a core can have on the way at once. (Zen 4)
+pub const IN_FLIGHT_BYTES: usize = 1024;
+/// A stream pre-writes the lines of so many messages at once, as their trips then overlap. (Zen 3)
+pub const PREWRITE_MESSAGES: u64 = 8;
+/// A shorter payload starts on a cache line, and a longer one at its source's alignment. (Zen 4)
+pub const UNSKEWED_BYTES: usize = 640;
+/// Pre-written bursts of up to this size keep to the first part of their ring. (Zen 4)
+pub const SHORT_BURST_BYTES: usize = 10 << 10;
+/// That first part. (Zen 4)
+pub const RING_START_BYTES: usize = if cfg!(loom) { 0 } else { 84 << 10 };
+/// What a burst adds to the count of haste if it comes before its pre-writing; others take off 1. (Zen 3)
+pub const HASTE_POINTS: u8 = 16;
+/// Between looks at how far the receiver has read, each of which takes a line from it. (Zen 4)
+pub const ROOM_LOOK_POLLS: u8 = 64;
+/// A packed message is long from here. (Zen 4)
+pub const LONG_PACK_BYTES: usize = 1500;
+/// After a long one, so many more are expected to be long. (By reason)
+pub const LONG_PACK_MESSAGES: u8 = 2;
+
+// Distant cores
+
+/// A load of the receiver's line takes longer only if it is on another core complex: 70 ns. (Zen 4)
+pub const FAR_LOAD_TICKS: u64 = 180;
+/// So many slow loads make it far, and one fast load halves the count. (Zen 4)
+pub const FAR_SAMPLES: u8 = 4;
+/// Between timed loads: in doubt, and when sure. (Zen 4)
+pub const SAMPLE_EVERY_MESSAGES: [u8; 2] = [4, 48];
+/// The shortest payload that goes to a far receiver through memory: in a stream, and otherwise. (Zen 4)
+pub const NON_TEMPORAL_BYTES: [usize; 2] = [1500, 3000];
+/// From here the receiver reads such a payload in several streams at once. (Zen 4)
+pub const PULLED_BYTES: usize = 8 << 10;
+/// Such payloads keep to this much of a ring while the receiver keeps up. (Zen 4)
+pub const NON_TEMPORAL_RING_BYTES: usize = 272 << 10;
+
+// Fastboxes
+
+/// A sender without a fastbox looks for one this often. (By reason)
+pub const LEASE_MESSAGES: u32 = if cfg!(loom) { 1 } else { 16 };
+/// Unless its worker has meanwhile received this many through the FIFO, from a crowd. (By reason)
+pub const CROWD_MESSAGES: u32 = 40 * LEASE_MESSAGES;
+/// A process that has met more peers than this is on a full node. (By reason)
+pub const CROWD_PEERS: usize = 16;
+/// There, a sender uses only this much of a ring: memory and cache are shared by many. (By reason)
+pub const CROWDED_RING_BYTES: usize = 128 << 10;
+/// Neighbouring fastboxes start their rounds of the cells this far apart. (Zen 3)
+pub const STRIDE_CELLS: u32 = 11;
+
+// Receive descriptors
+
+/// After so many long messages that a handler did not keep, most are given to it in place. (Zen 4)
+pub const UNKEPT_MESSAGES: u8 = 16;
+/// One in so many is still offered. It is a prime, so that no pattern of traffic avoids it. (By reason)
+pub const OFFER_EVERY_MESSAGES: u8 = 127;
+/// While handlers keep this much, all are offered, so that the backlog is counted truly. (By reason)
+pub const COUNTED_BACKLOG_BYTES: usize = 256 << 10;
+
+// One-sided transfers
+
+/// Up to here, a few page faults in an attachment cost no more than a system call. (By reason)
+pub const SMALL_TRANSFER_BYTES: usize = 16 << 10;
+/// No page fault is this quick. (By reason)
+pub const FAULTLESS_LOAD: Duration = Duration::from_nanos(300);
+/// When a small operation faults, this much around it is mapped and asked about at once. (By reason)
+pub const FAULT_AHEAD_BYTES: u64 = 256 << 10;
+/// After a buffer has shown that its pages stay, about this much goes without another probe. (By reason)
+pub const REUSE_TRUSTED_BYTES: usize = 1 << 20;
+/// A mapped transfer is shared from this many times `UCX_XPSHM_COOPERATE_MIN`. (Zen 4)
+pub const MAPPED_SHARING_FACTOR: usize = 4;
+/// Up to here a shared transfer is two halves: a system call costs as much as copying 10 KiB. (Zen 4)
+pub const HALVES_BYTES: usize = 1 << 20;
+/// The smallest and largest later chunk. The largest is how long one end can hold up the other. (Zen 4)
+pub const CHUNK_BYTES: (usize, usize) = (64 << 10, 4 << 20);
+/// How often to look for the helper's last chunk before leaving that to later polls. (Zen 4)
+pub const HELPER_WAIT_LOOKS: usize = 100;
+/// After so many unhelped transfers in a row, the pause before the next offer stops doubling. (Zen 4)
+pub const UNHELPED_TRANSFERS: u8 = 6;
+/// When a delegated put wakes its target's service thread: at first, and again. (By reason)
+pub const PUT_WAKE_AFTER: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(20)];
+
+// Many ranges
+
+/// How far ahead of the copy ranges are prefetched. (Zen 4)
+pub const PREFETCH_RANGES: usize = 12;
+/// How much of each. (Zen 4)
+pub const PREFETCH_RANGE_BYTES: usize = 512;
+/// A gather reads neighbours as one if it has this many ranges. (Zen 4)
+pub const DENSE_RANGES: usize = 64;
+/// And if none is longer than this. (Zen 4)
+pub const DENSE_RANGE_BYTES: usize = 2 << 10;
+/// What it reads at once: small enough for the cache. (Zen 4)
+pub const DENSE_BOUNCE_BYTES: usize = 64 << 10;

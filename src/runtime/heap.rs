@@ -1,0 +1,35 @@
+//! Gives the shared heap its memory: one allocation, which peers map whole.
+#![allow(unsafe_code)]
+
+use nix::sys::resource::Resource;
+
+use crate::os::heap_library::HeapLibrary;
+use crate::os::limits;
+use crate::rma::context::Context;
+
+/// A limited address space must have room for the heaps of so many peers.
+const PEERS: u64 = 256;
+
+/// Returns the library once it serves, or why it does not.
+pub fn start(context: &Context) -> Result<HeapLibrary, &'static str> {
+    let library = HeapLibrary::find().ok_or("libxpshm_heap.so is not preloaded")?;
+    let (arena, len) = (&context.local.arena, context.local.settings.heap_max);
+    library.declined().map_or(Ok(()), Err)?;
+    if limits::overcommit_is_strict() {
+        return Err("overcommit is strict");
+    }
+    if limits::limit(Resource::RLIMIT_AS) / PEERS < len as u64 {
+        return Err("ulimit -v leaves no room for the peers' heaps");
+    }
+    if arena.store().file().is_none() {
+        return Err("memory is shared through System V");
+    }
+    let allocation = (context.registry.allocate(len))
+        .map_err(|_| "the node or ulimit -f allows no block of UCX_XPSHM_HEAP_MAX")?;
+    // SAFETY: the allocation is new, and is kept for good if it is taken.
+    if !unsafe { library.start(allocation.span()) } {
+        return Err(library.declined().unwrap_or("it refused its memory"));
+    }
+    allocation.keep_for_good();
+    Ok(library)
+}

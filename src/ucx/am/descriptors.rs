@@ -1,0 +1,190 @@
+//! Receive descriptors: private copies of buffered messages, which a handler may keep.
+//!
+//! A kept message never holds up the queue. But the copy costs, so a handler that lets large
+//! messages go is given most of them in place, without the descriptor flag.
+#![allow(unsafe_code)]
+
+use std::alloc::{self, Layout};
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+use crate::am::MAX_PAYLOAD;
+use crate::am::backlog::Backlog;
+use crate::boundary::enter;
+use crate::cpu::copy::copy;
+use crate::cpu::tuning::{COUNTED_BACKLOG_BYTES, OFFER_EVERY_MESSAGES, UNKEPT_MESSAGES};
+use crate::error::{Error, Result};
+use crate::span::{Span, SpanMut};
+use crate::ucx::abi::flags::{UCT_AM_ID_MAX, UCT_CB_PARAM_FLAG_DESC, iface_param_field as field};
+use crate::ucx::abi::{AmHandler, IfaceParams, RecvDesc, Status};
+
+const SMALL: usize = 256;
+const MAX_SPARE: usize = 64;
+
+/// What lies just before a descriptor's headroom. UCX finds `release` through its last word.
+#[repr(C, packed)]
+struct Label {
+    /// What it adds to the backlog.
+    bytes: usize,
+    /// [`u64::MAX`], which is no ticket's number, if it has none.
+    ticket: u64,
+    pool: *const Pool,
+}
+
+/// Descriptors of one size. Each is laid out as padding, a [`Label`], the headroom, and the data.
+#[repr(C)]
+struct Pool {
+    release: RecvDesc,
+    layout: Layout,
+    headroom: usize,
+    data_offset: usize,
+    spare: RefCell<Vec<NonNull<u8>>>,
+    backlog: Rc<Backlog>,
+}
+
+impl Pool {
+    fn new(
+        capacity: usize,
+        headroom: usize,
+        align: usize,
+        align_offset: usize,
+        backlog: &Rc<Backlog>,
+    ) -> Option<Rc<Self>> {
+        let data_offset = headroom
+            .checked_add(size_of::<Label>() + align_offset)?
+            .checked_next_multiple_of(align)?
+            - align_offset;
+        let layout = Layout::from_size_align(data_offset.checked_add(capacity)?, align).ok()?;
+        let pool = Self {
+            release: RecvDesc { cb: release },
+            layout,
+            headroom,
+            data_offset,
+            spare: RefCell::new(Vec::with_capacity(MAX_SPARE)),
+            backlog: Rc::clone(backlog),
+        };
+        pool.give(pool.take()?);
+        Some(Rc::new(pool))
+    }
+
+    fn take(&self) -> Option<NonNull<u8>> {
+        // SAFETY: the layout is not empty.
+        self.spare
+            .borrow_mut()
+            .pop()
+            .or_else(|| NonNull::new(unsafe { alloc::alloc(self.layout) }))
+    }
+
+    fn give(&self, descriptor: NonNull<u8>) {
+        let mut spare = self.spare.borrow_mut();
+        if spare.len() < MAX_SPARE {
+            spare.push(descriptor);
+        } else {
+            // SAFETY: `take` allocated it, and nobody has it any more.
+            unsafe { alloc::dealloc(descriptor.as_ptr(), self.layout) };
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for descriptor in self.spare.take() {
+            // SAFETY: `take` allocated it, and it is spare.
+            unsafe { alloc::dealloc(descriptor.as_ptr(), self.layout) };
+        }
+    }
+}
+
+unsafe extern "C" fn release(_: *mut RecvDesc, headroom: *mut c_void) {
+    // SAFETY: a descriptor that was offered has a label, which holds a count of its pool.
+    enter(|| unsafe {
+        let label = headroom.cast::<Label>().sub(1).read();
+        let pool = Rc::from_raw(label.pool);
+        pool.backlog.let_go(label.bytes);
+        pool.backlog.redeem(label.ticket);
+        pool.give(NonNull::new_unchecked(
+            headroom.cast::<u8>().sub(pool.data_offset - pool.headroom),
+        ));
+    });
+}
+
+pub struct Descriptors {
+    small: Rc<Pool>,
+    large: Rc<Pool>,
+    /// Only a descriptor has the alignment that was asked for.
+    always: bool,
+    /// For each handler, the large messages since it last kept one.
+    unkept: [Cell<u8>; UCT_AM_ID_MAX],
+}
+
+impl Descriptors {
+    pub fn new(params: &IfaceParams, backlog: &Rc<Backlog>) -> Result<Self> {
+        let given = |field, value| (params.field_mask & field != 0).then_some(value);
+        let headroom = given(field::RX_HEADROOM, params.rx_headroom).unwrap_or(0);
+        let (align, offset) = (
+            given(field::AM_ALIGNMENT, params.am_alignment),
+            given(field::AM_ALIGN_OFFSET, params.am_align_offset),
+        );
+        if align.is_none() && offset.is_some() {
+            return Err(Error::Invalid("an alignment offset needs an alignment"));
+        }
+        // As in UCX's transports, an offset that no message reaches is ignored.
+        let offset = offset.filter(|&offset| offset < MAX_PAYLOAD).unwrap_or(0);
+        let pool = |capacity| {
+            Pool::new(capacity, headroom, align.unwrap_or(64), offset, backlog).ok_or(
+                Error::Invalid("the headroom or alignment cannot be provided"),
+            )
+        };
+        Ok(Self {
+            small: pool(SMALL)?,
+            large: pool(MAX_PAYLOAD)?,
+            always: align.is_some_and(|align| align > 1),
+            unkept: Default::default(),
+        })
+    }
+
+    /// Calls the handler with a descriptor, or returns false if it should get the message in place.
+    pub fn offer(&self, id: u8, handler: AmHandler, payload: Span, ticket: Option<u64>) -> bool {
+        let (len, unkept) = (payload.len(), &self.unkept[usize::from(id)]);
+        let pool = if len > SMALL {
+            &self.large
+        } else {
+            &self.small
+        };
+        if len > SMALL && !self.always && pool.backlog.bytes() < COUNTED_BACKLOG_BYTES {
+            let has_waited = unkept.get() == UNKEPT_MESSAGES + OFFER_EVERY_MESSAGES - 1;
+            unkept.set(if has_waited {
+                UNKEPT_MESSAGES
+            } else {
+                unkept.get() + 1
+            });
+            if unkept.get() > UNKEPT_MESSAGES {
+                return false;
+            }
+        }
+        let Some(descriptor) = pool.take() else {
+            return false;
+        };
+        let bytes = if len > SMALL { len } else { 0 };
+        pool.backlog.keep(bytes);
+        // SAFETY: the descriptor has room for all of these parts. The handler may release it before it
+        // returns, so its label is written first.
+        unsafe {
+            let data = descriptor.as_ptr().add(pool.data_offset);
+            let headroom = data.sub(pool.headroom);
+            headroom.cast::<Label>().sub(1).write(Label {
+                bytes,
+                ticket: ticket.unwrap_or(u64::MAX),
+                pool: Rc::into_raw(Rc::clone(pool)),
+            });
+            copy(SpanMut::new(data, len), payload);
+            match (handler.cb)(handler.arg, data.cast(), len, UCT_CB_PARAM_FLAG_DESC) {
+                Status::INPROGRESS => unkept.set(0),
+                _ => release(std::ptr::null_mut(), headroom.cast()),
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,11 @@
+//! The `xpshm` component: messages, and the one-sided operations that need a mapping.
+
+mod descriptors;
+mod held;
+mod one_sided;
+mod receive;
+mod send;
+mod state;
+mod transport;
+
+pub use state::Am;

@@ -1,0 +1,57 @@
+//! Handing messages to UCX's handlers.
+#![allow(unsafe_code)]
+
+use super::state::{Am, BUFFERED, TICKETED};
+use crate::am::Message;
+use crate::boundary::abort;
+use crate::cpu::copy::copy;
+use crate::span::{Span, SpanMut};
+use crate::ucx::abi::AmHandler;
+use crate::ucx::abi::flags::UCT_AM_ID_MAX;
+use crate::ucx::base::objects::Iface;
+use crate::ucx::quirks;
+
+#[inline(always)]
+pub fn deliver(iface: &Iface<Am>, Message { am_id, payload }: Message) {
+    if usize::from(am_id) < UCT_AM_ID_MAX && am_id != quirks::WIREUP && !iface.traces() {
+        call_in_place(iface.handler(am_id), payload);
+    } else {
+        deliver_any(iface, am_id, payload);
+    }
+}
+
+#[inline(never)]
+fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
+    let (id, is_ticketed) = (marked & !(BUFFERED | TICKETED), marked & TICKETED != 0);
+    // The job would wait for the lost message for ever, or match its receive with the next.
+    if usize::from(id) >= UCT_AM_ID_MAX || is_ticketed && payload.len() < 8 {
+        abort(&"a message is corrupt: something has written to this process's shared memory");
+    }
+    let ticket = is_ticketed.then(|| {
+        let mut number = [0; 8];
+        copy(SpanMut::of(&mut number), payload.part(0, 8));
+        payload = payload.part(8, payload.len() - 8);
+        u64::from_ne_bytes(number)
+    });
+    if iface.traces() {
+        iface.trace_message(false, id, payload);
+    }
+    let (handler, state) = (iface.handler(id), &iface.state);
+    let call = || {
+        if marked & BUFFERED == 0 || !state.descriptors.offer(id, handler, payload, ticket) {
+            call_in_place(handler, payload);
+            ticket.inspect(|&ticket| state.receiver.backlog.redeem(ticket));
+        }
+    };
+    if id == quirks::WIREUP {
+        quirks::deliver_wireup(call)
+    } else {
+        call()
+    }
+}
+
+#[inline(always)]
+fn call_in_place(handler: AmHandler, payload: Span) {
+    // SAFETY: the payload is valid during the call. Without the descriptor flag it is not kept.
+    unsafe { (handler.cb)(handler.arg, payload.as_ptr().cast(), payload.len(), 0) };
+}

@@ -1,0 +1,374 @@
+//! Sending active messages.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_uint, c_void};
+
+use super::held::Then;
+use super::state::{Am, BUFFERED, Connection, TICKETED};
+use crate::am::{Contents, MAX_INLINE, MAX_PAYLOAD, Parts, SendParams};
+use crate::cpu::copy::copy;
+use crate::cpu::tuning::{LONG_PACK_BYTES, LONG_PACK_MESSAGES};
+use crate::error::Error;
+use crate::span::{Span, SpanMut};
+use crate::ucx::abi::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
+use crate::ucx::abi::{Function, IfaceOps, Iov, PackCallback, Status};
+use crate::ucx::base::objects::Ep;
+use crate::ucx::base::pending::Notice;
+use crate::ucx::calls::{length, spans, status};
+use crate::ucx::quirks::{self, EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, MAX_BCOPY};
+
+/// A short message completes at once, so nothing can hold back a flood of them. Open MPI's own shared
+/// memory draws the same line.
+pub const MAX_SHORT: usize = 4096;
+
+pub fn add_operations(ops: &mut IfaceOps) {
+    ops.ep_am_short = am_short as Function;
+    ops.ep_am_short_iov = am_short_iov as Function;
+    ops.ep_am_zcopy = am_zcopy as Function;
+    ops.ep_am_bcopy = am_bcopy as Function;
+}
+
+#[inline(always)]
+fn check(ep: &Ep<Am>, id: u8, len: usize, most: usize) -> Result<(), Status> {
+    #[cold]
+    fn refuse(ep: &Ep<Am>, id: u8, len: usize, most: usize) -> Status {
+        let libuct = &ep.iface().plugin.libuct;
+        if len > most {
+            libuct.report(&format_args!(
+                "a message's length is {len}, and the most is {most}"
+            ));
+        } else {
+            libuct.report(&format_args!(
+                "active message id {id} is not below {UCT_AM_ID_MAX}"
+            ));
+        }
+        Status::INVALID_PARAM
+    }
+    (usize::from(id) < UCT_AM_ID_MAX && len <= most)
+        .then_some(())
+        .ok_or_else(|| refuse(ep, id, len, most))
+}
+
+/// Returns the length, and whether `notice` has been kept for later.
+#[inline(always)]
+fn send(
+    ep: &Ep<Am>,
+    params: SendParams,
+    contents: impl Contents,
+    notice: Option<Notice>,
+) -> Result<(usize, bool), Status> {
+    ep.takes_message()?;
+    let connection = ep.connection().ok_or(Status::NO_RESOURCE)?;
+    if connection.sender.is_congested() || ep.state.held.has_gate.get() || ep.iface().traces() {
+        let mut contents = Some(contents);
+        let mut write = |buffer: SpanMut| contents.take().map_or(0, |it| it.write(buffer));
+        return send_with_care(ep, connection, params, &mut write, notice);
+    }
+    ep.send_over(connection, params, contents)
+        .map(|len| (len, false))
+}
+
+/// As [`send`], to a receiver that keeps too much, or with tracing on.
+#[cold]
+fn send_with_care(
+    ep: &Ep<Am>,
+    connection: &Connection,
+    mut params: SendParams,
+    write: &mut dyn FnMut(SpanMut) -> usize,
+    notice: Option<Notice>,
+) -> Result<(usize, bool), Status> {
+    let (id, held, sender) = (params.am_id & !BUFFERED, &ep.state.held, &connection.sender);
+    if !held.passes_gate(id == EAGER_MIDDLE) {
+        return Err(Status::NO_RESOURCE);
+    }
+    let can_wait =
+        id == EAGER_FIRST || id == EAGER_ONLY && notice.is_some() && params.capacity > MAX_SHORT;
+    let ticket = (can_wait && params.am_id & BUFFERED != 0 && sender.is_congested())
+        .then(|| sender.take_ticket(held.next_ticket.get()))
+        .flatten();
+    let prefix = ticket.as_ref().map(|ticket| ticket.number.to_ne_bytes());
+    let prefix = prefix.as_ref().map_or(&[][..], |bytes| bytes);
+    params.am_id |= if ticket.is_some() { TICKETED } else { 0 };
+    params.capacity += prefix.len();
+    let sent = ep.send_over(connection, params, |buffer: SpanMut| {
+        copy(buffer.part(0, prefix.len()), Span::of(prefix));
+        let rest = buffer.part(prefix.len(), buffer.len() - prefix.len());
+        let len = write(rest).min(rest.len());
+        if ep.iface().traces() {
+            ep.iface().trace_message(true, id, *rest.part(0, len));
+        }
+        prefix.len() + len
+    });
+    let Some(ticket) = ticket else {
+        return sent.map(|len| (len, false));
+    };
+    let Ok(len) = sent else {
+        ticket.give_back();
+        return Err(Status::NO_RESOURCE);
+    };
+    held.next_ticket.set(ticket.number + 1);
+    match notice.filter(|_| id == EAGER_ONLY) {
+        Some(notice) => {
+            held.push(Some(ticket), Then::Complete(notice));
+            ep.enlist();
+        }
+        None => held.close_gate(ticket),
+    }
+    Ok((len - prefix.len(), id == EAGER_ONLY))
+}
+
+/// Each of these three takes the messages that it can send in the fewest steps, and passes on the rest.
+unsafe extern "C" fn am_short(
+    ep: &Ep<Am>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: UCX lends us the payload for the call.
+    unsafe { send_short::<MAX_INLINE>(ep, id, header, payload, len, am_short_with_calls) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn am_short_with_calls(
+    ep: &Ep<Am>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: as above.
+    unsafe { send_short::<MAX_SHORT>(ep, id, header, payload, len, am_short_anyhow) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn am_short_anyhow(
+    ep: &Ep<Am>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: as above.
+    let payload = unsafe { Span::new(payload, len as usize) };
+    status(|| {
+        check(ep, id, 8 + payload.len(), MAX_SHORT)?;
+        send(
+            ep,
+            short_params(id, payload),
+            Short { header, payload },
+            None,
+        )
+        .map(drop)
+    })
+}
+
+type AmShort = unsafe extern "C" fn(&Ep<Am>, u8, u64, *const u8, c_uint) -> Status;
+
+/// # Safety
+/// `len` bytes at `payload` are lent for the call.
+#[inline(always)]
+unsafe fn send_short<const MOST: usize>(
+    ep: &Ep<Am>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+    otherwise: AmShort,
+) -> Status {
+    if 8 + len as usize <= MOST
+        && usize::from(id) < UCT_AM_ID_MAX
+        && let Some(connection) = ep.clear_way()
+        && (MOST > MAX_INLINE || connection.sender.has_slot_at_hand())
+    {
+        // SAFETY: by the contract.
+        let payload = unsafe { Span::new(payload, len as usize) };
+        return status(
+            #[inline(always)]
+            move || {
+                (ep.send_over(
+                    connection,
+                    short_params(id, payload),
+                    Short { header, payload },
+                ))
+                .map(drop)
+            },
+        );
+    }
+    // SAFETY: the same arguments.
+    unsafe { otherwise(ep, id, header, payload, len) }
+}
+
+#[inline(always)]
+fn short_params(am_id: u8, payload: Span) -> SendParams {
+    SendParams {
+        am_id,
+        capacity: 8 + payload.len(),
+        origin: payload.address().wrapping_sub(8),
+    }
+}
+
+struct Short<'a> {
+    header: u64,
+    payload: Span<'a>,
+}
+
+impl Contents for Short<'_> {
+    #[inline(always)]
+    fn write(self, buffer: SpanMut) -> usize {
+        let Self { header, payload } = self;
+        // SAFETY: the buffer is ours, and starts with these 8 bytes.
+        unsafe {
+            buffer
+                .part(0, 8)
+                .as_ptr()
+                .cast::<u64>()
+                .write_unaligned(header)
+        };
+        copy(buffer.part(8, payload.len()), payload);
+        8 + payload.len()
+    }
+
+    #[inline(always)]
+    fn write_non_temporal(self, lines: SpanMut, skew: usize) -> usize {
+        Parts([Span::of(&self.header.to_ne_bytes()), self.payload].into_iter())
+            .write_non_temporal(lines, skew)
+    }
+}
+
+unsafe extern "C" fn am_short_iov(ep: &Ep<Am>, id: u8, iov: *const Iov, count: usize) -> Status {
+    // SAFETY: UCX lends us the buffers for the call.
+    let parts = unsafe { spans(iov, count) };
+    status(|| {
+        let params = params_for(id, parts.clone());
+        check(ep, id, params.capacity, MAX_SHORT)?;
+        send(ep, params, Parts(parts), None).map(drop)
+    })
+}
+
+/// It copies at once. But unlike in `am_bcopy` the copy is ours, so we choose its alignment and its
+/// instructions, and it can complete late.
+unsafe extern "C" fn am_zcopy(
+    ep: &Ep<Am>,
+    id: u8,
+    header: *const u8,
+    header_len: c_uint,
+    iov: *const Iov,
+    count: usize,
+    flags: c_uint,
+    notice: Option<Notice>,
+) -> Status {
+    // SAFETY: UCX lends us the buffers for the call.
+    let parts =
+        unsafe { std::iter::once(Span::new(header, header_len as usize)).chain(spans(iov, count)) };
+    status(|| {
+        let params = params_for(id | BUFFERED, parts.clone());
+        check(ep, id, params.capacity, MAX_PAYLOAD)?;
+        let sent = send(ep, params, Parts(parts), notice);
+        check_peer_if_asked(ep, flags);
+        match sent? {
+            (_, true) => Err(Status::INPROGRESS),
+            (_, false) => Ok(()),
+        }
+    })
+}
+
+/// This is how UCP's keep-alive asks.
+#[inline(always)]
+fn check_peer_if_asked(ep: &Ep<Am>, flags: c_uint) {
+    if flags & UCT_SEND_FLAG_PEER_CHECK != 0 && ep.connection().is_some_and(|it| !it.is_open()) {
+        ep.fail(Error::PeerGone);
+    }
+}
+
+#[inline(always)]
+fn params_for<'a>(am_id: u8, parts: impl Iterator<Item = Span<'a>>) -> SendParams {
+    let (mut capacity, mut origin, mut longest) = (0usize, 0, 0);
+    for part in parts {
+        if part.len() > longest {
+            (longest, origin) = (part.len(), part.address().wrapping_sub(capacity as u64));
+        }
+        capacity = capacity.saturating_add(part.len());
+    }
+    SendParams {
+        am_id,
+        capacity,
+        origin,
+    }
+}
+
+/// A callback's message, whose length is known only once it has been written.
+///
+/// One that is expected to be short is packed in private memory first, so that it can go in a slot. So is
+/// one for a distant core: a second copy in our own cache costs far less than stores to that core's lines.
+struct Packed<'a, F> {
+    pack: F,
+    is_likely_short: bool,
+    scratch: SpanMut<'a>,
+    len: Option<usize>,
+}
+
+impl<F: Fn(SpanMut) -> usize> Contents for Packed<'_, F> {
+    #[inline(always)]
+    fn settle(&mut self, must: bool) -> Option<usize> {
+        self.len = (must || self.is_likely_short)
+            .then(|| (self.pack)(self.scratch).min(self.scratch.len()));
+        self.len
+    }
+
+    #[inline(always)]
+    fn write(self, buffer: SpanMut) -> usize {
+        match self.len {
+            Some(len) => Parts(std::iter::once(*self.scratch.part(0, len))).write(buffer),
+            None => (self.pack)(buffer),
+        }
+    }
+
+    fn write_non_temporal(self, lines: SpanMut, skew: usize) -> usize {
+        let packed = self.scratch.part(0, self.len.expect("it has been settled"));
+        Parts(std::iter::once(*packed)).write_non_temporal(lines, skew)
+    }
+}
+
+unsafe extern "C" fn am_bcopy(
+    ep: &Ep<Am>,
+    id: u8,
+    pack: PackCallback,
+    argument: *mut c_void,
+    flags: c_uint,
+) -> isize {
+    let pack = |buffer: SpanMut| {
+        // SAFETY: the callback writes at most `max_bcopy` bytes.
+        unsafe { pack(buffer.part(0, MAX_BCOPY).as_ptr().cast(), argument) }
+    };
+    let params = SendParams {
+        am_id: id | BUFFERED,
+        capacity: MAX_BCOPY,
+        origin: 0,
+    };
+    length(|| {
+        check(ep, id, 0, 0)?;
+        ep.iface().state.with_scratch(MAX_BCOPY, |scratch| {
+            let (scratch, likely_long) = (SpanMut::of(scratch), &ep.state.likely_long_packs);
+            let contents = Packed {
+                pack,
+                is_likely_short: likely_long.get() == 0 || !quirks::carries_data(id),
+                scratch,
+                len: None,
+            };
+            let sent = send(ep, params, contents, None).map(|(len, _)| len);
+            match sent {
+                Ok(LONG_PACK_BYTES..) => likely_long.set(LONG_PACK_MESSAGES),
+                Ok(_) if quirks::carries_data(id) => {
+                    likely_long.set(likely_long.get().saturating_sub(1))
+                }
+                _ => {}
+            }
+            check_peer_if_asked(ep, flags);
+            sent.or_else(|refusal| {
+                let counts_as_sent = quirks::UNPURGEABLE.contains(&id) && ep.awaits_purge();
+                counts_as_sent.then(|| pack(scratch)).ok_or(refusal)
+            })
+        })
+    })
+}

@@ -1,0 +1,194 @@
+//! An interface's state, and each endpoint's connection to its peer's mailbox.
+
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::descriptors::Descriptors;
+use super::held::Held;
+use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender};
+use crate::cpu::tuning::{ROOM_LOOK_POLLS, STARVED_REFUSALS};
+use crate::error::{Error, Result};
+use crate::peer::remote::Peer;
+use crate::peer::wire::Address;
+use crate::report::counters::Counter;
+use crate::rma::access::Access;
+use crate::rma::context::Context;
+use crate::shm::arena::Block;
+use crate::ucx::abi::Status;
+use crate::ucx::base::objects::{Ep, State};
+
+/// Beside an active message's id: its handler may want to keep it.
+pub const BUFFERED: u8 = 1 << 7;
+/// Beside an active message's id: its first 8 bytes are the number of a ticket.
+pub const TICKETED: u8 = 1 << 6;
+/// A shortage that keeps us from connecting for longer than this ends the endpoint.
+const LONGEST_SHORTAGE: Duration = Duration::from_secs(5);
+
+pub struct Am {
+    pub(super) receiver: Receiver,
+    pub(super) access: Access,
+    pub(super) descriptors: Descriptors,
+    /// Private memory, for callbacks that are not to be given the shared. Untouched until it is needed.
+    pub(super) scratch: Cell<Vec<u8>>,
+    /// The endpoint whose ring is made ready for its next message, after some idle polls.
+    pub(super) to_prepare: Cell<Option<Rc<Ep<Self>>>>,
+    pub(super) idle_polls_to_prepare: Cell<u8>,
+    pub(super) address: Address,
+    pub(super) block: Block,
+}
+
+#[derive(Default)]
+pub struct EpState {
+    /// Empty while the peer does not answer, or we are short of something.
+    pub(super) connection: OnceCell<Connection>,
+    pub(super) held: Held,
+    /// How many more buffered messages are expected to be long.
+    pub(super) likely_long_packs: Cell<u8>,
+    pub(super) has_let_go: Cell<bool>,
+    refusals: Cell<u32>,
+    short_since: OnceCell<Instant>,
+}
+
+impl State for Am {
+    type EpState = EpState;
+}
+
+pub struct Connection {
+    pub sender: Sender,
+    pub peer: Arc<Peer>,
+}
+
+impl Connection {
+    pub fn open(context: &Context, address: Address) -> Result<Self> {
+        let peer = context.directory.find(address.process)?;
+        let connect = Connect {
+            serial: address.serial,
+            us: peer.us,
+            own_token: context.local.id.token,
+            distant: context.local.settings.distant,
+        };
+        let sender = Sender::new(&peer.map(address.offset, address.len as usize)?, connect)?;
+        Ok(Self { sender, peer })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.peer.is_alive() && self.sender.is_open()
+    }
+}
+
+impl Ep<Am> {
+    #[inline(always)]
+    pub(super) fn connection(&self) -> Option<&Connection> {
+        self.state.connection.get().or_else(|| self.connect_late())
+    }
+
+    #[cold]
+    fn connect_late(&self) -> Option<&Connection> {
+        let iface = self.iface();
+        let short_for = || self.state.short_since.get_or_init(Instant::now).elapsed();
+        match Connection::open(&iface.runtime.context, self.address) {
+            Ok(connection) => return Some(self.state.connection.get_or_init(|| connection)),
+            Err(Error::NoAnswer) => {}
+            Err(error) if error.may_pass() && short_for() < LONGEST_SHORTAGE => {}
+            Err(error @ Error::System(..)) if self.is_working().is_ok() => {
+                iface.plugin.libuct.report(&error);
+                self.fail(error);
+            }
+            Err(_) => self.fail(Error::PeerGone),
+        }
+        None
+    }
+
+    /// The connection, if nothing stands between a short message and the mailbox.
+    #[inline(always)]
+    pub(super) fn clear_way(&self) -> Option<&Connection> {
+        (self.state.connection.get()).filter(|_| self.is_unhindered() && !self.iface().traces())
+    }
+
+    #[inline(always)]
+    pub(super) fn send_over(
+        &self,
+        connection: &Connection,
+        params: SendParams,
+        contents: impl Contents,
+    ) -> std::result::Result<usize, Status> {
+        let state = &self.iface().state;
+        let sent = (connection
+            .sender
+            .send(&state.receiver.traffic, params, contents))
+        .map_err(|Full| self.note_refusal(connection))?;
+        state.access.counters.add(Counter::Queue, sent.len);
+        if sent.non_temporal {
+            state.access.counters.add(Counter::Uncached, sent.len);
+        }
+        if sent.must_wake {
+            connection.peer.wake(self.address.offset);
+        }
+        if sent.worth_preparing {
+            self.prepare_when_idle();
+        }
+        Ok(sent.len)
+    }
+
+    #[inline(never)]
+    fn prepare_when_idle(&self) {
+        let state = &self.iface().state;
+        state.to_prepare.set(Some(self.shared()));
+        state.idle_polls_to_prepare.set(1);
+        self.iface().end_quick_polls();
+    }
+
+    /// A full queue is where a dead receiver would hang us, and where dead senders would.
+    #[inline(never)]
+    pub(super) fn note_refusal(&self, connection: &Connection) -> Status {
+        if !connection.is_open() {
+            self.fail(Error::PeerGone);
+        }
+        let refusals = &self.state.refusals;
+        refusals.set(refusals.get().wrapping_add(1));
+        if refusals.get().is_multiple_of(STARVED_REFUSALS) && connection.sender.report_starvation()
+        {
+            connection.peer.wake(self.address.offset);
+        }
+        Status::NO_RESOURCE
+    }
+}
+
+impl Am {
+    pub(super) fn with_scratch<T>(&self, len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
+        let mut buffer = self.scratch.take();
+        buffer.resize(len.max(buffer.len()), 0);
+        let outcome = work(&mut buffer[..len]);
+        self.scratch.set(buffer);
+        outcome
+    }
+
+    /// After a poll that found nothing.
+    #[inline(never)]
+    pub(super) fn prepare_soon(&self) {
+        self.idle_polls_to_prepare
+            .set(self.idle_polls_to_prepare.get() - 1);
+        if self.idle_polls_to_prepare.get() == 0
+            && let Some(ep) = self.to_prepare.take()
+            && let Some(connection) = ep.state.connection.get()
+        {
+            self.idle_polls_to_prepare
+                .set(match connection.sender.prepare() {
+                    Preparation::GoesOn => 1,
+                    Preparation::Blocked => ROOM_LOOK_POLLS,
+                    Preparation::Finished => return,
+                });
+            self.to_prepare.set(Some(ep));
+        }
+    }
+}
+
+impl Drop for Am {
+    fn drop(&mut self) {
+        if !self.access.context.local.is_inherited() {
+            self.block.keep_for_peers(self.receiver.close());
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Peers' keys, as a component unpacks them.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use zerocopy::IntoBytes;
+
+use super::transport::Offer;
+use crate::error::Error;
+use crate::rma::key::Key;
+use crate::rma::remote_key::RemoteKey;
+use crate::runtime::Runtime;
+use crate::ucx::abi::Status;
+use crate::ucx::abi::flags::UCT_INVALID_RKEY;
+use crate::ucx::calls::{read_record, status};
+use crate::ucx::plugin::Component;
+
+/// An unpacked `uct_rkey_t`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Rkey(*mut RemoteKey);
+
+impl Rkey {
+    #[inline(always)]
+    pub fn get(&self) -> Result<&RemoteKey, Status> {
+        if self.0.is_null() || self.0 as usize == UCT_INVALID_RKEY {
+            return Err(Status::INVALID_PARAM);
+        }
+        // SAFETY: UCX hands us only keys that `unpack_13` made, and has not yet released.
+        Ok(unsafe { &*self.0 })
+    }
+}
+
+pub(super) unsafe extern "C" fn unpack_13<T: Offer>(
+    component: Component,
+    packed: *const u8,
+    rkey: *mut Rkey,
+    handle: *mut *mut c_void,
+) -> Status {
+    status(|| {
+        // SAFETY: UCX passes what a peer's `mkey_pack` wrote.
+        let wire = unsafe { read_record::<Key>(packed, None) }?;
+        let runtime = Runtime::current().ok_or(Status::UNREACHABLE)?;
+        let mode = T::error_mode(component.plugin().node_with(&runtime));
+        let mut key = match RemoteKey::open(&runtime.context, wire, mode) {
+            Ok(key) => Box::new(key),
+            Err(malformed @ Error::Malformed(_)) => return Err(malformed.into()),
+            // UCP then sends the bytes as messages. Any other status can make it abort.
+            Err(_) => return Err(Status::UNREACHABLE),
+        };
+        if !T::accepts(&runtime, &mut key) {
+            return Err(Status::UNREACHABLE);
+        }
+        // The shortest path does not ask whether to trace.
+        if component.plugin().libuct.traces() {
+            key.forgo_direct();
+        }
+        // SAFETY: UCX passes two places for the answer.
+        unsafe { (*rkey, *handle) = (Rkey(Box::into_raw(key)), ptr::null_mut()) };
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn unpack_19<T: Offer>(
+    component: Component,
+    packed: *const u8,
+    _params: *const c_void,
+    rkey: *mut Rkey,
+    handle: *mut *mut c_void,
+) -> Status {
+    // SAFETY: the same arguments.
+    unsafe { unpack_13::<T>(component, packed, rkey, handle) }
+}
+
+/// `ucp_rkey_ptr` gets here without the `RKEY_PTR` flags. With them, UCP would do large copies by
+/// itself, alone and unguarded.
+pub(super) unsafe extern "C" fn pointer(
+    _: Component,
+    rkey: Rkey,
+    _handle: *mut c_void,
+    remote: u64,
+    local: *mut *mut u8,
+) -> Status {
+    status(|| {
+        let pointer = rkey.get()?.pointer(remote)?;
+        // SAFETY: UCX passes a place for the answer.
+        unsafe { *local = pointer };
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn release(_: Component, rkey: Rkey, _handle: *mut c_void) -> Status {
+    status(|| {
+        rkey.get()?;
+        // SAFETY: `unpack_13` boxed it, and UCX releases it once.
+        drop(unsafe { Box::from_raw(rkey.0) });
+        Ok(())
+    })
+}
+
+pub(super) extern "C" fn compare(
+    _: Component,
+    first: Rkey,
+    second: Rkey,
+    field_mask: &u64,
+    order: Option<&mut c_int>,
+) -> Status {
+    status(|| {
+        let order = order
+            .filter(|_| *field_mask == 0)
+            .ok_or(Status::INVALID_PARAM)?;
+        *order = first
+            .get()?
+            .wire
+            .as_bytes()
+            .cmp(second.get()?.wire.as_bytes()) as c_int;
+        Ok(())
+    })
+}

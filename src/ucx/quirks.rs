@@ -1,0 +1,56 @@
+//! What the plugin has to know of UCP, the layer above it. The ids are the same in every release.
+
+use std::cell::Cell;
+
+use crate::error::Error;
+
+/// A wire-up request.
+pub const WIREUP: u8 = 1;
+/// An eager message in one piece, and the first and later fragments of a longer one. A receive is matched
+/// by the first, and the rest may be overtaken by other messages.
+pub const EAGER_ONLY: u8 = 2;
+pub const EAGER_FIRST: u8 = 3;
+pub const EAGER_MIDDLE: u8 = 4;
+
+/// A rendezvous's request, and its acknowledgements.
+const HANDSHAKES: [u8; 4] = [9, 10, 11, 16];
+
+/// False for messages that are always short.
+#[inline(always)]
+pub fn carries_data(id: u8) -> bool {
+    !HANDSHAKES.contains(&id)
+}
+
+/// Emulated atomics, and the replies to those and to emulated gets and puts. UCP cannot purge such a
+/// message. For a reply it aborts, or reads fields that it never set, and an atomic's request never ends.
+/// So one to a dead peer counts as sent.
+pub const UNPURGEABLE: [u8; 4] = [19, 20, 21, 22];
+
+/// UCP puts an array of this length on its stack, and asserts that it is short.
+pub const MAX_IOV: usize = 16;
+/// UCP lets an active message's header be nearly as long as a buffered message, and for `am_zcopy` copies
+/// it unchecked to a buffer of this size (`UCX_SEG_SIZE`).
+pub const MAX_BCOPY: usize = 8 << 10;
+
+thread_local!(static IN_WIREUP: Cell<bool> = const { Cell::new(false) });
+
+/// Delivers a wire-up request, whose sender may have died since.
+///
+/// If no transport reaches the sender, UCP fails an endpoint that has no configuration yet, and reads out
+/// of bounds: 1.22 crashes. So meanwhile a peer that is gone counts as one that has not answered yet. Its
+/// endpoint is made, and fails on first use.
+#[cold]
+pub fn deliver_wireup(deliver: impl FnOnce()) {
+    let outer = IN_WIREUP.replace(true);
+    deliver();
+    IN_WIREUP.set(outer);
+}
+
+/// Whether to go on, and connect later, after this error in reaching a peer.
+pub fn may_connect_later(error: Error) -> bool {
+    match error {
+        Error::NoAnswer => true,
+        Error::PeerGone | Error::Unreachable(_) => IN_WIREUP.get(),
+        _ => false,
+    }
+}

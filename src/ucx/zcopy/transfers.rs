@@ -1,0 +1,134 @@
+//! Zero-copy put and get.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+
+use super::state::{Entry, Zcopy};
+use crate::rma::many;
+use crate::span::{Buffer, Transfer};
+use crate::ucx::abi::{Iov, Status};
+use crate::ucx::base::objects::Ep;
+use crate::ucx::base::pending::Notice;
+use crate::ucx::base::rkey::Rkey;
+use crate::ucx::calls::{lent, spans, status};
+
+fn admit<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>) -> Result<(), Status> {
+    ep.is_next()?;
+    ep.is_past_fence().then_some(()).ok_or(Status::NO_RESOURCE)
+}
+
+pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
+    ep: &Ep<Zcopy<SAFE>>,
+    iov: *const Iov,
+    count: usize,
+    remote: u64,
+    rkey: Rkey,
+    notice: Option<Notice>,
+) -> Status {
+    // SAFETY: UCX lends us the buffers until the operation completes.
+    let parts = unsafe { spans(iov, count).map(|part| lent::<PUTS>(part.as_ptr(), part.len())) };
+    status(|| {
+        transfer(
+            ep,
+            parts.filter(|part| part.len() > 0),
+            remote,
+            rkey,
+            notice,
+        )
+    })
+}
+
+/// The parts are used until the operation completes.
+fn transfer<const SAFE: bool>(
+    ep: &Ep<Zcopy<SAFE>>,
+    mut parts: impl Iterator<Item = Buffer<'static>> + Clone,
+    mut remote: u64,
+    rkey: Rkey,
+    notice: Option<Notice>,
+) -> Result<(), Status> {
+    admit(ep)?;
+    // UCP passes no key with an empty transfer.
+    let Some(direction) = parts.clone().next().map(Buffer::direction) else {
+        return Ok(());
+    };
+    let total = parts
+        .clone()
+        .fold(0usize, |total, part| total.saturating_add(part.len()));
+    ep.iface().trace_access(&direction, total, remote);
+    let (key, access, initiator) = (
+        rkey.get()?,
+        &ep.iface().state.helper.access,
+        &ep.state.initiator,
+    );
+    key.covers(remote, total, direction.right())?;
+    // Parts too small to share go in one call.
+    let joined_below = match initiator.leaves_to_owner(key, direction) {
+        true => 0,
+        false => total.min(access.context.local.settings.cooperate_min),
+    };
+    let (mut small, mut in_progress) = (Vec::new(), false);
+    let outcome = parts.try_for_each(|local| {
+        let transfer = Transfer { local, remote };
+        remote += local.len() as u64;
+        if local.len() < joined_below {
+            small.push(transfer);
+        } else if let Some(job) = initiator.copy(access, key, transfer)? {
+            ep.queue(Entry::Running(Box::new(job)));
+            in_progress = true;
+        }
+        Ok(())
+    });
+    let outcome = outcome.and_then(|()| match small.is_empty() {
+        true => Ok(()),
+        false => many::copy(access, key, small.iter().copied()),
+    });
+    if !in_progress {
+        return outcome.map_err(|error| ep.status_of(error));
+    }
+    ep.queue(Entry::Ended(outcome));
+    notice
+        .into_iter()
+        .for_each(|notice| ep.queue(Entry::Notify(notice)));
+    Err(Status::INPROGRESS)
+}
+
+/// A scatter-gather put, from 1.22, or get, from 1.23. It is complete when it returns.
+pub unsafe extern "C" fn sgl<const SAFE: bool, const PUTS: bool>(
+    ep: &Ep<Zcopy<SAFE>>,
+    buffers: *const *mut u8,
+    lengths: *const usize,
+    _handles: *const c_void,
+    remotes: *const u64,
+    rkeys: *const Rkey,
+    repeats: *const usize,
+    strides: *const usize,
+    count: usize,
+    _: Option<Notice>,
+) -> Status {
+    status(|| {
+        if !repeats.is_null() || !strides.is_null() {
+            return Err(Status::UNSUPPORTED);
+        }
+        admit(ep)?;
+        let mut items = Vec::with_capacity(count);
+        for index in 0..count {
+            // SAFETY: each array has `count` items, and UCX lends us the buffers for the call.
+            let (local, remote, rkey) = unsafe {
+                let local = lent::<PUTS>(*buffers.add(index), *lengths.add(index));
+                (local, *remotes.add(index), &*rkeys.add(index))
+            };
+            if local.len() > 0 {
+                let key = rkey.get()?;
+                key.covers(remote, local.len(), local.direction().right())?;
+                items.push((key, Transfer { local, remote }));
+            }
+        }
+        items
+            .chunk_by(|a, b| std::ptr::eq(a.0, b.0))
+            .try_for_each(|run| {
+                let transfers = run.iter().map(|&(_, transfer)| transfer);
+                many::copy(&ep.iface().state.helper.access, run[0].0, transfers)
+                    .map_err(|error| ep.status_of(error))
+            })
+    })
+}
