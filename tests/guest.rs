@@ -44,7 +44,8 @@ const MPIS: [Mpi; 3] = [Mpi::OpenMpi, Mpi::Mpich, Mpi::CondaOpenMpi];
 
 #[test]
 fn files_that_take_our_descriptors_numbers_are_left_alone() {
-    let outcome = run_quietly(ucp("replaced_descriptors"));
+    // UCX complains of the two that it was watching.
+    let outcome = ucp("replaced_descriptors").run();
     assert!(outcome.figure("replaced") >= 3, "{outcome}");
     Route::Cma.assert_carried_large(&outcome);
     Route::Cma.assert_carried_large(&run_quietly(ucp("closed_streams")));
