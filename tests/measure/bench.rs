@@ -29,12 +29,15 @@ fn median(mut figures: Vec<f64>) -> f64 {
     figures[figures.len() / 2]
 }
 
+#[track_caller]
+fn assert_near(printed: &Value, expected: f64) {
+    let error = number(printed) / expected - 1.0;
+    assert!(error.abs() < 1e-9, "{printed} is not {expected}");
+}
+
 /// Works each figure out again from the row's samples.
 fn check_statistics(row: &Value, against: &[Value]) {
     let samples = |name: &str| list(&row["samples_ns"][name]).iter().map(number);
-    let assert_near = |printed: &Value, expected: f64| {
-        assert!((number(printed) / expected - 1.0).abs() < 1e-9, "{row}");
-    };
     assert_near(&row["ns"]["xpshm"], median(samples("xpshm").collect()));
     let mut worst = f64::MAX;
     for name in against.iter().filter_map(Value::as_str) {
@@ -48,9 +51,10 @@ fn check_statistics(row: &Value, against: &[Value]) {
 
 #[test]
 fn every_case_runs_through_the_plugin() {
-    let job = bench(Mpi::OpenMpi, "all", "13,300k").args(["--peers", "1,6", "--json", "--ucx"]);
+    let job = bench(Mpi::OpenMpi, "all", "13,300k").args(["--peers", "1,6"]);
+    let job = job.args(["--crowd", "5", "--json", "--ucx"]);
     let found = json(&job.arg(Ucx(20).prefix()).run());
-    assert_eq!(list(&found["cases"]).len(), 15);
+    assert_eq!(list(&found["cases"]).len(), 24);
     for case in list(&found["cases"]) {
         assert_eq!(case["status"], "ok", "{case}");
         let ucx = if case["name"] == "slices" {
@@ -61,7 +65,7 @@ fn every_case_runs_through_the_plugin() {
         assert_eq!(case["carried"]["ucx"], ucx, "{case}");
         let rows = match case["name"].as_str().unwrap() {
             "atomic" => 1,
-            "idle" => 4,
+            "idle" | "crowd" | "senders" => 4,
             "slices" => 8,
             _ => 2,
         };
@@ -75,6 +79,45 @@ fn every_case_runs_through_the_plugin() {
             assert!(number(&scale["hub_descriptors"]) > 3.0, "{scale}");
         }
     }
+    check_verdict(&found);
+}
+
+/// Works the verdict out again from the rows that have stock UCX as a rival.
+fn check_verdict(found: &Value) {
+    for (against, pointer) in [("ucx", "/ratios/ucx/median"), ("fastest", "/ratio")] {
+        let mut cells = Vec::new();
+        for case in list(&found["cases"]) {
+            let rows = list(&case["rows"])
+                .iter()
+                .filter(|row| row["ratios"]["ucx"].is_object());
+            cells.extend(rows.map(|row| (number(row.pointer(pointer).unwrap()), case, row)));
+        }
+        cells.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let score = &found["verdict"]["overall"][against];
+        let roots = cells
+            .iter()
+            .map(|cell| cell.0.powf(1.0 / cells.len() as f64));
+        assert_near(&score["geometric_mean"], roots.product());
+        assert_eq!(score["cells"], cells.len());
+        assert_near(&score["worst"]["ratio"], cells[0].0);
+        assert_eq!(score["worst"]["case"], cells[0].1["name"]);
+        assert_eq!(score["worst"]["bytes"], cells[0].2["bytes"]);
+    }
+}
+
+#[test]
+fn the_collectives_take_any_number_of_ranks() {
+    let cases = "exchange,alltoall,allgather,allreduce,bcast,alltoallw";
+    let job = bench(Mpi::CondaOpenMpi, cases, "100001").args(["--ranks", "3", "--json"]);
+    for case in list(&json(&job.run())["cases"]) {
+        assert!(case["status"] == "ok" && case["ranks"] == 3, "{case}");
+    }
+}
+
+#[test]
+fn a_job_that_cannot_fit_is_skipped_before_it_starts() {
+    let job = bench(Mpi::OpenMpi, "alltoall", "1g").args(["--ranks", "4096"]);
+    assert_fails_with(&job.try_run(), "skipped: this needs");
 }
 
 #[test]
@@ -93,7 +136,7 @@ fn each_mpi_is_timed_beside_its_own_shared_memory() {
             "1 MiB",
             "vs ucx",
             own,
-            "vs fastest",
+            "mean vs fastest",
             "variant none; path cma",
         ] {
             assert!(outcome.stdout.contains(text), "no `{text}`: {outcome}");
@@ -139,10 +182,20 @@ fn a_wrong_byte_fails_the_case() {
         "LD_PRELOAD={}",
         Mpi::OpenMpi.build(spoiler.shared()).display()
     );
-    each(["latency", "rewrite", "fresh"], |case| {
-        let job = bench(Mpi::OpenMpi, case, "4k").args(["--env", &preload]);
-        assert_fails_with(&job.try_run(), "xpshm at 4 KiB: wrong bytes arrived");
-    });
+    let cases =
+        "latency,rewrite,fresh,exchange,alltoall,allgather,allreduce,bcast,alltoallw,vector,crowd";
+    let job = bench(Mpi::OpenMpi, cases, "4k").args(["--crowd", "3", "--json", "--env", &preload]);
+    let outcome = job.try_run();
+    assert_fails_with(&outcome, &format!("failed: {}", cases.replace(',', ", ")));
+    let found = json(&outcome);
+    for case in list(&found["cases"]) {
+        let reason = case["reason"].as_str().unwrap();
+        assert!(
+            reason.starts_with("xpshm at") && reason.contains("4 KiB: wrong bytes arrived"),
+            "{case}"
+        );
+    }
+    assert!(found["verdict"]["overall"]["ucx"].is_null(), "{found}");
 }
 
 #[test]

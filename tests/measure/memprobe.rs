@@ -3,10 +3,10 @@ use serde_json::Value;
 use crate::support::{Job, Mpi, Ucx, each};
 use crate::{XPSHM, assert_fails_with, json, list, number, source};
 
-/// Both stages are there, in order, and the plugin has a share exactly when it should.
+/// Every stage is there, in order, and the plugin has a share exactly when it should.
 #[track_caller]
 fn check_stages(stages: &Value, with_plugin: bool) {
-    for stage in ["after_init", "after_wireup"].map(|name| &stages[name]) {
+    for stage in ["after_init", "after_wireup", "after_bursts"].map(|name| &stages[name]) {
         for figure in ["pss_kib", "mappings", "descriptors"] {
             let range = ["min", "avg", "max"].map(|name| number(&stage[figure][name]));
             assert!(range[0] > 0.0 && range.is_sorted(), "{stage}");
@@ -31,12 +31,15 @@ fn its_own_ranks_are_measured_beside_stock_ucx() {
         check_stages(&found, true);
         check_stages(&found["stock"], false);
         assert!(number(&found["carried"]["bytes"]["queue"]) >= 5.0 * 4.0 * 1024.0);
+        let share = |stage: &str| number(&found[stage]["plugin_pss_kib"]["avg"]);
+        assert!(share("after_bursts") > share("after_wireup"), "{found}");
     });
 }
 
 #[test]
-fn at_128_ranks_the_plugin_stays_within_its_budget() {
-    let found = json(&memprobe("128").arg("--json").run());
+fn at_128_ranks_the_plugin_alone_stays_within_its_budget() {
+    let job = memprobe("128").args(["--json", "--env", "UCX_TLS=xpshm,self"]);
+    let found = json(&job.run());
     check_stages(&found, true);
     let mean = |stage: &str, figure: &str| number(&found[stage][figure]["avg"]);
     assert!(mean("after_wireup", "mappings") >= mean("after_init", "mappings") + 127.0);

@@ -7,7 +7,11 @@ const M: usize = 1 << 20;
 pub enum Setup {
     /// Two MPI ranks, each on its own core.
     MpiPair,
+    /// As many MPI ranks as asked, all taking part.
+    MpiGroup,
     /// Twice as many MPI ranks as cores, in pairs.
+    MpiOversubscribed,
+    /// Two of many MPI ranks that have all talked. The others sleep outside MPI.
     MpiCrowd,
     /// At least three MPI senders, and one receiver.
     MpiFanIn,
@@ -15,6 +19,8 @@ pub enum Setup {
     UcpPair,
     /// The same, one of them with idle peers.
     UcpIdle,
+    /// One UCP worker, and many in another process that send to it.
+    UcpSenders,
     Perftest,
     /// Two MPI ranks, against bare `process_vm_*`.
     MpiCeiling,
@@ -22,6 +28,17 @@ pub enum Setup {
     UcpCeiling,
     /// Two processes and no UCX, against one system call for each slice.
     Slices,
+}
+
+impl Setup {
+    /// Whether the rivals are stock UCX and the MPI's own shared memory.
+    pub fn has_mpi_rivals(self) -> bool {
+        use Setup::*;
+        matches!(
+            self,
+            MpiPair | MpiGroup | MpiOversubscribed | MpiCrowd | MpiFanIn
+        )
+    }
 }
 
 pub struct Case {
@@ -69,8 +86,23 @@ impl Case {
     }
 }
 
+const WHOLE_RANGE: &[usize] = &[
+    8,
+    256,
+    4 * K,
+    16 * K,
+    64 * K,
+    256 * K,
+    M,
+    4 * M,
+    16 * M,
+    64 * M,
+];
+const LARGE: &[usize] = &[64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M];
+const SMALL: &[usize] = &[8, 64, 400, 4 * K];
+
 #[rustfmt::skip]
-pub static CASES: [Case; 15] = [
+pub static CASES: [Case; 24] = [
     case("latency", "MPI ping-pong, reused malloc buffers", Setup::MpiPair, &["pingpong"],
         &[8, 32, 128, 512, 2 * K, 8 * K, 32 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M]),
     case("rewrite", "MPI ping-pong, sender rewrites and receiver reads", Setup::MpiPair, &["rewrite"],
@@ -81,10 +113,28 @@ pub static CASES: [Case; 15] = [
         &[8, K, 16 * K, 256 * K, M, 16 * M]),
     case("stream", "MPI message rate and streaming bandwidth", Setup::MpiPair, &["stream"],
         &[8, 128, 512, 2 * K, 8 * K, 32 * K, 256 * K, M, 4 * M, 64 * M]),
-    case("oversubscribed", "MPI ping-pong, twice as many ranks as cores", Setup::MpiCrowd, &["pingpong"],
+    case("exchange", "MPI exchange with both neighbours", Setup::MpiGroup, &["neighbours"],
+        WHOLE_RANGE),
+    case("alltoall", "MPI_Alltoall", Setup::MpiGroup, &["alltoall"],
+        WHOLE_RANGE),
+    case("allgather", "MPI_Allgather", Setup::MpiGroup, &["allgather"],
+        WHOLE_RANGE),
+    case("allreduce", "MPI_Allreduce", Setup::MpiGroup, &["allreduce"],
+        WHOLE_RANGE),
+    case("bcast", "MPI_Bcast", Setup::MpiGroup, &["bcast"],
+        WHOLE_RANGE),
+    case("alltoallw", "MPI_Alltoallw of subarrays", Setup::MpiGroup, &["alltoallw"],
+        LARGE),
+    case("vector", "MPI ping-pong of a strided vector", Setup::MpiPair, &["vector"],
+        LARGE),
+    case("oversubscribed", "MPI ping-pong, twice as many ranks as cores", Setup::MpiOversubscribed, &["pingpong"],
         &[8, 16 * K, M]),
     case("fan-in", "MPI, many senders to one receiver", Setup::MpiFanIn, &["stream"],
         &[8, 4 * K, 256 * K]),
+    case("crowd", "MPI, two of many ranks that have all talked", Setup::MpiCrowd, &["pingpong", "stream"],
+        SMALL),
+    case("senders", "UCP, many senders in turn", Setup::UcpSenders, &["pingpong-in-turn", "stream-in-turn"],
+        SMALL),
     case("put", "UCP put and flush, allocated memory", Setup::UcpPair, &["put"],
         &[8, 4 * K, M]),
     case("get", "UCP get, allocated memory", Setup::UcpPair, &["get"],
@@ -98,7 +148,7 @@ pub static CASES: [Case; 15] = [
     case("slices", "5,000 unsorted slices of an array in one call", Setup::Slices, &crate::ranks::slices::OPERATIONS,
         &[256]).one_size(),
     case("ceiling", "MPI ping-pong against bare process_vm_* copies", Setup::MpiCeiling, &["pingpong"],
-        &[64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M]).on_request(),
+        LARGE).on_request(),
     case("mapped-ceiling", "UCP ping-pong on allocated buffers against bare copies", Setup::UcpCeiling, &["pingpong"],
         &[8, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M]).on_request(),
 ];

@@ -4,12 +4,37 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
+
 use crate::ranks::cpus;
 
 const TRIPS: u32 = 200;
 const BURSTS: u32 = 5;
 /// The other thread may not get a core at all.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// A line takes about 35 ns between cores of AMD's that share a cache, and 220 ns between others.
+const LONGEST_NEAR_NS: f64 = 85.0;
+
+/// [`line_flight`] before a round, and after it.
+pub type Flight = [Option<f64>; 2];
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Distance {
+    Near,
+    Far,
+}
+
+impl Distance {
+    /// `None` unless both ends of the round agree.
+    pub fn of(flight: &Flight) -> Option<Self> {
+        match flight.map(|ns| ns.map(|ns| ns > LONGEST_NEAR_NS)) {
+            [Some(false), Some(false)] => Some(Self::Near),
+            [Some(true), Some(true)] => Some(Self::Far),
+            _ => None,
+        }
+    }
+}
 
 #[repr(align(128))]
 struct Ball(AtomicU32);

@@ -2,30 +2,25 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::args::Args;
 use super::cases::Setup;
-use super::results::{Cost, Role, SUBJECT};
-use super::tools::{Flavour, Tools};
+use super::rows::{Cost, Role, STOCK, SUBJECT};
+use super::tools::{Flavour, Placement, Tools};
 use crate::ranks::footprint::Footprint;
 use crate::ranks::job::Job;
 use crate::ranks::room::Needs;
-use crate::ranks::settings::Settings;
+use crate::ranks::settings::{OPEN_MPI_OVER_UCX, Settings};
 use crate::ranks::{self, bare, cpus, ucp_job};
 
 /// Idle workers live in at most this many processes.
 const IDLE_HOSTS: usize = 4;
 const MOST_FAN_IN_RANKS: usize = 16;
 
-/// Open MPI declines UCX on a node with no network adapter, unless it is told otherwise.
-const OPEN_MPI_OVER_UCX: [&str; 3] = [
-    "OMPI_MCA_pml=ucx",
-    "OMPI_MCA_pml_ucx_tls=any",
-    "OMPI_MCA_pml_ucx_devices=any",
-];
-/// Its shared memory was renamed in 5.0, so it is selected by leaving out the rest.
+/// Open MPI's shared memory was renamed in 5.0, so it is selected by leaving out the rest.
 const OPEN_MPI_ALONE: [&str; 2] = ["OMPI_MCA_pml=ob1", "OMPI_MCA_btl=^tcp,uct,ofi,openib,usnic"];
 
 pub struct Contender {
@@ -39,10 +34,15 @@ pub struct Contender {
 enum Program {
     Mpi {
         ranks: usize,
-        crowded: bool,
+        placement: Placement,
+        /// The most messages that a rank's outbox holds, and its inbox.
+        blocks: usize,
     },
     Ucp {
         idle_peers: usize,
+    },
+    UcpSenders {
+        senders: usize,
     },
     Perftest {
         test: &'static str,
@@ -56,32 +56,25 @@ enum Program {
     },
 }
 
-/// A job that is ready for turns.
-pub struct Entrant {
-    pub job: Job,
-    /// How many of its ranks take turns.
-    pub players: usize,
-    pub cost: Option<Cost>,
-}
-
-/// What the user asked of the plugin's runs.
-pub struct Tuning<'a> {
-    pub settings: &'a [String],
-    pub alternatives: &'a [Vec<String>],
-}
-
 /// The plugin comes first.
 pub fn contenders(
     setup: Setup,
     idle_peers: usize,
     tools: &Tools,
-    tuning: &Tuning,
+    args: &Args,
 ) -> Result<Vec<Contender>> {
-    let program = program(setup, idle_peers)?;
-    let shared = match program {
-        Program::Mpi { .. } => through_ucx(tools)?,
-        _ => Vec::new(),
-    };
+    let program = program(setup, idle_peers, args)?;
+    let (mut shared, mut forced) = (Vec::new(), &[][..]);
+    if let Program::Mpi { .. } = program {
+        match tools.mpi()?.flavour {
+            Flavour::OpenMpi => forced = &OPEN_MPI_OVER_UCX,
+            // `xpshm run` leaves this choice to MPICH's user.
+            Flavour::Hydra => shared.push("MPIR_CVAR_NOLOCAL=1".into()),
+        }
+        // An MPI's RPATH would win over LD_LIBRARY_PATH.
+        let preload = tools.ucx_for_mpi.as_ref();
+        shared.extend(preload.map(|library| format!("LD_PRELOAD={}", library.display())));
+    }
     let contender = |name: &str, role, settings| Contender {
         name: name.into(),
         role,
@@ -89,18 +82,19 @@ pub fn contenders(
         program: program.clone(),
     };
     let rival = |name, settings| contender(name, Role::Rival, settings);
-    let plugin = Settings::plugin().and(&shared).and(tuning.settings);
+    let plugin = Settings::plugin().and(&shared).and(&args.env);
     let mut all = vec![contender(SUBJECT, Role::Subject, plugin.clone())];
     if !matches!(setup, Setup::MpiCeiling | Setup::UcpCeiling | Setup::Slices) {
-        all.push(rival("ucx", Settings::stock().and(&shared)));
+        all.push(rival(
+            STOCK,
+            Settings::default().and(&shared).and(forced.iter().copied()),
+        ));
     }
     match setup {
-        Setup::MpiPair | Setup::MpiCrowd | Setup::MpiFanIn => {
-            all.push(match tools.mpi()?.flavour {
-                Flavour::OpenMpi => rival("ob1", Settings::stock().and(OPEN_MPI_ALONE)),
-                Flavour::Hydra => rival("mpich", Settings::stock().and(["MPIR_CVAR_NOLOCAL=0"])),
-            })
-        }
+        _ if setup.has_mpi_rivals() => all.push(match tools.mpi()?.flavour {
+            Flavour::OpenMpi => rival("ob1", Settings::default().and(OPEN_MPI_ALONE)),
+            Flavour::Hydra => rival("mpich", Settings::default().and(["MPIR_CVAR_NOLOCAL=0"])),
+        }),
         Setup::Perftest => all.push(Contender {
             program: Program::Perftest { test: "ucp_put_bw" },
             ..rival("put-posix", posix_alone())
@@ -116,9 +110,9 @@ pub fn contenders(
             program: Program::Slices { method: "singly" },
             ..rival("syscalls", Settings::default())
         }),
-        Setup::UcpIdle => {}
+        _ => {}
     }
-    for (number, changes) in (1..).zip(tuning.alternatives) {
+    for (number, changes) in (1..).zip(&args.versus) {
         let settings = plugin.clone().and(changes);
         all.push(contender(
             &format!("alt{number}"),
@@ -142,31 +136,49 @@ fn bare(method: &'static str, copiers: usize) -> Contender {
     }
 }
 
-fn program(setup: Setup, idle_peers: usize) -> Result<Program> {
+fn program(setup: Setup, idle_peers: usize, args: &Args) -> Result<Program> {
     let cores = cpus::cores()?.len();
-    let mpi = |ranks| Program::Mpi {
+    let mpi = |ranks, blocks| Program::Mpi {
         ranks,
-        crowded: ranks > cores,
+        placement: match setup {
+            Setup::MpiCrowd => Placement::Crowd,
+            _ if ranks > cores => Placement::Shared,
+            _ => Placement::Bound,
+        },
+        blocks,
     };
     Ok(match setup {
-        Setup::MpiPair | Setup::MpiCeiling => mpi(2),
-        Setup::MpiCrowd => mpi(2 * cores),
-        Setup::MpiFanIn => mpi(cores.clamp(4, MOST_FAN_IN_RANKS)),
+        Setup::MpiPair | Setup::MpiCeiling => mpi(2, 2),
+        Setup::MpiGroup => mpi(args.ranks, args.ranks),
+        Setup::MpiOversubscribed => mpi(2 * cores, 1),
+        Setup::MpiCrowd => mpi(args.crowd, 1),
+        Setup::MpiFanIn => mpi(cores.clamp(4, MOST_FAN_IN_RANKS), 1),
+        Setup::UcpSenders => Program::UcpSenders {
+            senders: args.crowd - 1,
+        },
         Setup::UcpPair | Setup::UcpIdle | Setup::UcpCeiling => Program::Ucp { idle_peers },
         Setup::Perftest => Program::Perftest { test: "tag_lat" },
         Setup::Slices => Program::Slices { method: "together" },
     })
 }
 
-fn through_ucx(tools: &Tools) -> Result<Vec<String>> {
-    let mut settings: Vec<String> = match tools.mpi()?.flavour {
-        Flavour::OpenMpi => OPEN_MPI_OVER_UCX.map(String::from).into(),
-        Flavour::Hydra => vec!["MPIR_CVAR_NOLOCAL=1".into()],
+/// All the contenders are alive together, so a case is skipped before any has started.
+pub fn check_room(contenders: &[Contender], largest_message: usize) -> Result<()> {
+    let (workers, endpoints, buffers) = match contenders[0].program {
+        Program::Mpi { ranks, blocks, .. } => {
+            (ranks, ranks * ranks, 2 * contenders[0].players() * blocks)
+        }
+        Program::Ucp { idle_peers: peers } | Program::UcpSenders { senders: peers } => {
+            (2 + peers, 2 * peers, 4)
+        }
+        _ => (2, 2, 4),
     };
-    // An MPI's RPATH would win over LD_LIBRARY_PATH.
-    let preload = tools.ucx_for_mpi.as_ref();
-    settings.extend(preload.map(|library| format!("LD_PRELOAD={}", library.display())));
-    Ok(settings)
+    let needs = Needs {
+        workers: contenders.len() * workers,
+        endpoints: contenders.len() * endpoints,
+        buffer_bytes: contenders.len() * buffers * largest_message,
+    };
+    needs.check("try smaller --sizes, or fewer --peers, --ranks or --crowd")
 }
 
 impl Contender {
@@ -177,25 +189,38 @@ impl Contender {
     pub fn ranks(&self) -> usize {
         match self.program {
             Program::Mpi { ranks, .. } => ranks,
+            Program::UcpSenders { senders } => 1 + senders,
             _ => 2,
         }
     }
 
-    /// MPI's ranks are left to start in the background, until [`Job::gather`].
-    pub fn start(&self, tools: &Tools, largest_message: usize) -> Result<Entrant> {
+    /// How many of its processes take turns.
+    pub fn players(&self) -> usize {
+        match self.program {
+            Program::Mpi {
+                ranks, placement, ..
+            } if placement != Placement::Crowd => ranks,
+            Program::Perftest { .. } => 1,
+            _ => 2,
+        }
+    }
+
+    /// A small MPI job is left to start in the background, until [`Job::gather`].
+    pub fn start(&self, tools: &Tools, largest_message: usize) -> Result<(Job, Option<Cost>)> {
         let job = match self.program {
-            Program::Ucp { idle_peers } => return self.start_ucp(&tools.libucp, idle_peers),
-            Program::Mpi { ranks, crowded } => {
-                let (mpi, mut job) = (tools.mpi()?, Job::new()?);
-                let launcher = mpi.launcher(ranks, crowded);
-                let mut command = self.settings.command(&launcher, job.directory())?;
-                command.arg(mpi.program()).arg(job.directory());
-                // The launcher's session directory then goes with ours, however it ends.
-                command.env("TMPDIR", job.directory());
-                job.spawn(command)?;
-                let (players, cost) = (ranks, None);
-                return Ok(Entrant { job, players, cost });
+            Program::Ucp { idle_peers } => {
+                let hosts = idle_peers.min(IDLE_HOSTS);
+                let idle = (0..hosts).map(|host| (idle_peers + host) / hosts);
+                let workers: Vec<_> = [1, 1].into_iter().chain(idle).collect();
+                let (job, start_up) = self.start_ucp(&tools.libucp, &workers)?;
+                let footprints = Footprint::of_each(&job.pids()?)?;
+                let cost = (idle_peers > 0).then(|| Cost::new(start_up, &footprints, idle_peers));
+                return Ok((job, cost));
             }
+            Program::UcpSenders { senders } => self.start_ucp(&tools.libucp, &[1, senders])?.0,
+            Program::Mpi {
+                ranks, placement, ..
+            } => self.start_mpi(tools, ranks, placement)?,
             Program::Perftest { test } => {
                 let arguments = [&tools.perftest()?, Path::new(test)];
                 self.start_own(&ranks::command_line("perftest", &arguments)?, 1)?
@@ -214,11 +239,25 @@ impl Contender {
                 job
             }
         };
-        Ok(Entrant {
-            players: job.size(),
-            job,
-            cost: None,
-        })
+        Ok((job, None))
+    }
+
+    fn start_mpi(&self, tools: &Tools, ranks: usize, placement: Placement) -> Result<Job> {
+        let (mpi, mut job) = (tools.mpi()?, Job::new()?);
+        let launcher = mpi.launcher(ranks, placement);
+        let mut command = self.settings.command(&launcher, job.directory())?;
+        command.arg(mpi.program()).arg(job.directory());
+        // The launcher's session directory then goes with ours, however it ends.
+        command.env("TMPDIR", job.directory());
+        if placement == Placement::Crowd {
+            command.args(cpus::cores()?.iter().cycle().take(2).map(usize::to_string));
+        }
+        job.spawn(command)?;
+        // Ranks poll while they wait for each other, so crowds start sooner one after another.
+        if placement == Placement::Crowd {
+            job.gather(ranks)?;
+        }
+        Ok(job)
     }
 
     fn start_own(&self, role: &[OsString], ranks: usize) -> Result<Job> {
@@ -228,29 +267,14 @@ impl Contender {
         Ok(job)
     }
 
-    /// Rank 0 talks once with every other worker, and then takes turns with rank 1.
-    fn start_ucp(&self, library: &Path, idle_peers: usize) -> Result<Entrant> {
-        let needs = Needs {
-            workers: idle_peers,
-            ..Needs::default()
-        };
-        needs.check("try fewer --peers")?;
-        let hosts = idle_peers.min(IDLE_HOSTS);
-        let mut workers = vec![1, 1];
-        workers.extend((0..hosts).map(|host| (idle_peers + host) / hosts));
+    /// Rank 0's worker talks once with every other. Also returns how long that took.
+    fn start_ucp(&self, library: &Path, workers: &[usize]) -> Result<(Job, Duration)> {
         let mut job = ucp_job::start(&self.settings, library, workers.len())?;
         job.ask(2, |_| "bind".into())?;
-
         let start = Instant::now();
-        ucp_job::open(&mut job, &workers)?;
-        let everyone = 2 + idle_peers;
+        ucp_job::open(&mut job, workers)?;
+        let everyone = workers.iter().sum();
         ucp_job::greet(&mut job, 8, |rank| if rank == 0 { everyone } else { 1 })?;
-        let start_up = start.elapsed();
-        let footprints = Footprint::of_each(&job.pids()?)?;
-        Ok(Entrant {
-            job,
-            players: 2,
-            cost: (idle_peers > 0).then(|| Cost::new(start_up, &footprints, idle_peers)),
-        })
+        Ok((job, start.elapsed()))
     }
 }

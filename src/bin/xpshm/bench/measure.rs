@@ -5,34 +5,16 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 
-use super::distance;
-use super::lineup::{Contender, Entrant};
-use super::results::{Cost, Flights, Point};
+use super::args::Effort;
+use super::distance::{self, Flight};
+use super::lineup::{self, Contender};
+use super::rows::{Cost, Point};
 use super::tools::Tools;
 use crate::ranks::carried::Carried;
-use crate::ranks::job::Timing;
+use crate::ranks::job::{Job, Timing};
 
-const FEWEST_ITERATIONS: usize = 2;
 /// One lucky turn must not make the next one endless.
 const MOST_GROWTH: f64 = 16.0;
-
-#[derive(Clone, Copy)]
-pub struct Effort {
-    pub launches: usize,
-    pub rounds: usize,
-    pub turn: Duration,
-}
-
-impl Effort {
-    /// As many rounds, with no new starts.
-    pub fn in_one_launch(self) -> Self {
-        Self {
-            launches: 1,
-            rounds: self.launches * self.rounds,
-            ..self
-        }
-    }
-}
 
 /// All that one contender did.
 #[derive(Clone, Default)]
@@ -60,34 +42,32 @@ pub fn measure(
     tools: &Tools,
     effort: Effort,
     progress: &ProgressBar,
-) -> Result<(Vec<Record>, Vec<Flights>)> {
-    let mut flights = vec![Flights::new(); points.len()];
+) -> Result<(Vec<Record>, Vec<Vec<Flight>>)> {
+    let mut flights = vec![Vec::new(); points.len()];
     let blank = Record {
         times: vec![Vec::new(); points.len()],
         ..Record::default()
     };
     let mut records = vec![blank; contenders.len()];
-    let mut iterations = vec![vec![FEWEST_ITERATIONS; points.len()]; contenders.len()];
+    let mut iterations = vec![vec![1; points.len()]; contenders.len()];
     let largest = points.iter().map(|point| point.bytes).max().unwrap_or(0);
+    lineup::check_room(contenders, largest)?;
     for launch in 0..effort.launches {
         progress.set_message(format!("launch {}: starting", launch + 1));
         let mut players = Vec::new();
         for (contender, record) in contenders.iter().zip(&mut records) {
-            let entrant = contender.start(tools, largest);
-            let entrant = entrant.with_context(|| contender.name.clone())?;
-            record.costs.extend(entrant.cost);
+            let started = contender.start(tools, largest);
+            let (job, cost) = started.with_context(|| contender.name.clone())?;
+            record.costs.extend(cost);
             players.push(Player {
                 contender,
-                entrant,
+                job,
                 record,
                 turn: effort.turn,
             });
         }
-        for Player {
-            contender, entrant, ..
-        } in &mut players
-        {
-            let gathered = entrant.job.gather(entrant.players);
+        for Player { contender, job, .. } in &mut players {
+            let gathered = job.gather(contender.players());
             gathered.with_context(|| contender.name.clone())?;
         }
         for (index, point) in points.iter().enumerate() {
@@ -95,12 +75,14 @@ pub fn measure(
             for (player, iterations) in players.iter_mut().zip(&mut iterations) {
                 player.settle(point, &mut iterations[index])?;
             }
+            let mut flight = distance::line_flight();
             for round in 0..effort.rounds {
-                flights[index].push(distance::line_flight());
                 for who in order(launch * effort.rounds + round, contenders.len()) {
                     let time = players[who].take_turn(point, &mut iterations[who][index])?;
                     players[who].record.times[index].push(time);
                 }
+                let before = std::mem::replace(&mut flight, distance::line_flight());
+                flights[index].push([before, flight]);
             }
             progress.inc(1);
         }
@@ -118,10 +100,10 @@ fn order(round: usize, count: usize) -> impl Iterator<Item = usize> {
 /// Launchers are slow to end, so they end together.
 fn finish(mut players: Vec<Player>) -> Result<()> {
     for player in &mut players {
-        player.entrant.job.dismiss();
+        player.job.dismiss();
     }
     for player in players {
-        let reports = player.entrant.job.finish();
+        let reports = player.job.finish();
         let reports = reports.with_context(|| player.contender.name.clone())?;
         if player.contender.uses_plugin() {
             player.record.reports.extend(reports);
@@ -132,7 +114,7 @@ fn finish(mut players: Vec<Player>) -> Result<()> {
 
 struct Player<'a> {
     contender: &'a Contender,
-    entrant: Entrant,
+    job: Job,
     record: &'a mut Record,
     turn: Duration,
 }
@@ -140,6 +122,8 @@ struct Player<'a> {
 impl Player<'_> {
     /// Takes turns that do not count, until its buffers are warm and a turn has the right length.
     fn settle(&mut self, point: &Point, iterations: &mut usize) -> Result<()> {
+        // What an earlier launch found needs only a short turn to confirm it.
+        *iterations = iterations.div_ceil(4);
         loop {
             let before = *iterations;
             self.take_turn(point, iterations)?;
@@ -153,10 +137,7 @@ impl Player<'_> {
     fn take_turn(&mut self, point: &Point, iterations: &mut usize) -> Result<f64> {
         let command = format!("turn {} {} {iterations}", point.operation, point.bytes);
         let what = || format!("{} at {}", self.contender.name, point.label());
-        let answers = self
-            .entrant
-            .job
-            .ask(self.entrant.players, |_| command.clone());
+        let answers = self.job.ask(self.contender.players(), |_| command.clone());
         let mut slowest = Timing::default();
         for answer in answers.with_context(what)? {
             let timing = Timing::parse(&answer)?;
@@ -166,7 +147,7 @@ impl Player<'_> {
             }
         }
         let growth = (self.turn.as_secs_f64() / slowest.seconds).min(MOST_GROWTH);
-        *iterations = ((*iterations as f64 * growth) as usize).max(FEWEST_ITERATIONS);
+        *iterations = ((*iterations as f64 * growth) as usize).max(1);
         Ok(slowest.seconds / slowest.messages as f64)
     }
 }

@@ -4,7 +4,8 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::results::{CaseResult, Results, Row, Status};
+use super::results::{CaseResult, Results, Status};
+use super::rows::Row;
 
 const COLUMNS: usize = 3;
 const PANEL_PIXELS: (usize, usize) = (400, 320);

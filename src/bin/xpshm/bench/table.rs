@@ -1,6 +1,8 @@
 //! The results as text or as Markdown.
 
-use super::results::{CaseResult, Results, Row, SUBJECT, Scale, Status};
+use super::results::{CaseResult, Results, Status};
+use super::rows::{FASTEST, Medians, Row, STOCK, SUBJECT, Scale};
+use super::verdict::{Score, Scores};
 use crate::ranks::grid::{self, Style};
 
 const TOLERABLE_OTHER_WORK_CPUS: f64 = 0.15;
@@ -32,10 +34,14 @@ pub fn case(case: &CaseResult, style: Style) -> String {
     }
 }
 
+pub fn ending(results: &Results, style: Style) -> String {
+    format!("{}\n{}", method(results), verdict(results, style))
+}
+
 /// What the figures were measured on, and how.
-pub fn footer(results: &Results) -> String {
+fn method(results: &Results) -> String {
     let mut text = format!(
-        "{}. Times are per message. A ratio above 1 means that xpshm is faster.\n\
+        "{}. Times are per message or call. A ratio above 1 means that xpshm is faster.\n\
          Each is the median of {} paired turns of {} ms.\n",
         results.machine(),
         results.launches * results.rounds,
@@ -50,16 +56,76 @@ pub fn footer(results: &Results) -> String {
     text
 }
 
+/// A line for each case, for each distance and for the whole run, which comes last.
+fn verdict(results: &Results, style: Style) -> String {
+    let whole = &results.verdict;
+    let mut against = vec![STOCK.to_owned(), FASTEST.to_owned()];
+    against.extend((1..=results.versus.len()).map(|number| format!("alt{number}")));
+    let mut heading = vec!["verdict".into(), "cells".into()];
+    for name in &against {
+        heading.extend([format!("mean vs {name}"), "worst".into(), "at".into()]);
+    }
+
+    let mut lines = Vec::new();
+    if results.cases.len() > 1 {
+        lines.extend(
+            results
+                .cases
+                .iter()
+                .map(|case| (case.name, &case.verdict.overall)),
+        );
+    }
+    if !whole.near.is_empty() && !whole.far.is_empty() {
+        lines.extend([("near cores", &whole.near), ("far cores", &whole.far)]);
+    }
+    lines.push(("all", &whole.overall));
+    let line = |(title, scores): (&str, &Scores)| {
+        let mut cells = vec![title.into(), scores.get(STOCK)?.cells.to_string()];
+        for name in &against {
+            let Score {
+                geometric_mean,
+                worst,
+                ..
+            } = &scores[name];
+            let place = match worst.case == title {
+                true => worst.point.label(),
+                false => format!("{}, {}", worst.case, worst.point.label()),
+            };
+            cells.extend([ratio(*geometric_mean), ratio(worst.ratio), place]);
+        }
+        Some(cells)
+    };
+    grid::table(style, heading, lines.into_iter().filter_map(line).collect())
+}
+
 fn times(case: &CaseResult, style: Style) -> String {
     let others = &case.against;
     let rivals = others.iter().filter(|name| !name.starts_with("alt"));
     let has_fastest = rivals.count() > 1;
-    let first = if case.scale.is_empty() { "size" } else { "" };
+    let has_operations = case.rows.iter().any(|row| row.point.names_operation);
+    let first = if has_operations { "" } else { "size" };
     let mut heading = vec![first.into(), "rate".into(), SUBJECT.into()];
     heading.extend(others.iter().cloned());
     heading.extend(others.iter().map(|name| format!("vs {name}")));
     heading.extend(has_fastest.then(|| "vs fastest".into()));
     heading.push("quartiles".into());
+    let occurred = |at: fn(&Row) -> &Option<Medians>| case.rows.iter().any(|row| at(row).is_some());
+    let mut split_against = Vec::new();
+    if occurred(|row| &row.near) && occurred(|row| &row.far) {
+        let shown = others
+            .iter()
+            .filter(|name| *name == STOCK || name.starts_with("alt"));
+        split_against.extend(
+            shown
+                .map(String::as_str)
+                .chain(has_fastest.then_some(FASTEST)),
+        );
+    }
+    heading.extend(
+        split_against
+            .iter()
+            .map(|name| format!("{name}: near, far")),
+    );
 
     let line = |row: &Row| {
         let mut cells = vec![row.point.label(), rate(row), time(row.ns[SUBJECT])];
@@ -68,6 +134,13 @@ fn times(case: &CaseResult, style: Style) -> String {
         cells.extend(has_fastest.then(|| ratio(row.ratio)));
         let spread = row.ratios[&row.fastest];
         cells.push(format!("{:.2}–{:.2}", spread.q1, spread.q3));
+        for &name in &split_against {
+            let halves = [&row.near, &row.far].map(|medians| match medians {
+                Some(medians) => format!("{:.2}", medians[name]),
+                None => "   -".into(),
+            });
+            cells.push(halves.join(", "));
+        }
         cells
     };
     grid::table(style, heading, case.rows.iter().map(line).collect())
@@ -129,7 +202,7 @@ fn three_digits(figure: f64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::results::tests::row;
+    use super::super::rows::tests::row;
     use super::*;
 
     #[test]
@@ -139,6 +212,29 @@ mod tests {
             texts,
             ["7.12 ns", "100 ns", "1.00 µs", "12.3 µs", "5.00 ms"]
         );
+    }
+
+    #[test]
+    fn a_case_that_saw_both_distances_shows_each() {
+        let mut rows = vec![row(8), row(16)];
+        rows[0].near = rows[0].far.take();
+        let against = vec!["ucx".into(), "ob1".into()];
+        let text = times(
+            &CaseResult {
+                against,
+                rows,
+                ..CaseResult::default()
+            },
+            Style::Plain,
+        );
+        let words = Vec::from_iter(text.split_whitespace()).join(" ");
+        for part in [
+            "ucx: near, far fastest: near, far",
+            "3.00, - 2.00, - 16 B",
+            "-, 3.00 -, 2.00",
+        ] {
+            assert!(words.contains(part), "{text}");
+        }
     }
 
     #[test]

@@ -38,6 +38,17 @@ pub enum Flavour {
     Hydra,
 }
 
+/// How a job's ranks get their cores.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Placement {
+    /// A core each.
+    Bound,
+    /// More ranks than cores, which yield when they wait.
+    Shared,
+    /// The two that take turns bind themselves, and the others sleep.
+    Crowd,
+}
+
 impl Tools {
     pub fn new(mpi: Option<&Path>, ucx: Option<&Path>) -> Result<Self> {
         let mpirun = match mpi {
@@ -151,13 +162,17 @@ impl Mpi {
     }
 
     /// Starts `ranks` ranks on this node, whatever allocation we are in.
-    pub fn launcher(&self, ranks: usize, crowded: bool) -> Vec<OsString> {
-        let binding = if crowded { "none" } else { "core" };
+    pub fn launcher(&self, ranks: usize, placement: Placement) -> Vec<OsString> {
+        let binding = if placement == Placement::Bound {
+            "core"
+        } else {
+            "none"
+        };
         let options = match self.flavour {
             Flavour::OpenMpi => format!(
                 "--allow-run-as-root --oversubscribe --host localhost:{ranks} --bind-to {binding} \
                  --mca mpi_yield_when_idle {}",
-                u8::from(crowded)
+                u8::from(placement == Placement::Shared)
             ),
             Flavour::Hydra => format!("-launcher fork -hosts 127.0.0.1 -bind-to {binding}"),
         };

@@ -9,12 +9,12 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::mpi::Mpi;
-use super::summary::{Stages, table};
+use super::summary::{History, Stages, table};
 use super::{Args, launcher};
 use crate::exec;
 use crate::ranks::footprint::Footprint;
-use crate::ranks::settings::{forget_plugin, forget_plugin_settings};
-use crate::ranks::{self, pattern};
+use crate::ranks::settings::{OPEN_MPI_OVER_UCX, forget_plugin, forget_plugin_settings};
+use crate::ranks::{self, bursts, pattern};
 
 /// Set once the environment is ready, so that it is prepared only once.
 const PREPARED: &str = "XPSHM_MEMPROBE_PREPARED";
@@ -25,8 +25,7 @@ const LONGEST_SAMPLE: usize = 2048;
 struct Sample {
     host: String,
     uses_plugin: bool,
-    after_init: Footprint,
-    after_wireup: Footprint,
+    history: History,
     daemon: Option<Daemon>,
 }
 
@@ -88,12 +87,7 @@ pub fn probe(args: &Args, launched_ranks: usize) -> Result<()> {
 fn start_again(args: &Args) -> Result<()> {
     let (mut command, xpshm) = (Command::new("env"), ranks::executable()?);
     if args.stock {
-        let over_ucx = [
-            ("OMPI_MCA_pml", "ucx"),
-            ("OMPI_MCA_pml_ucx_tls", "any"),
-            ("OMPI_MCA_pml_ucx_devices", "any"),
-        ];
-        forget_plugin(command.envs(over_ucx));
+        forget_plugin(command.args(OPEN_MPI_OVER_UCX));
         forget_plugin_settings(&mut command);
     } else {
         command.args(&args.env).arg(&xpshm).args(["run", "--"]);
@@ -114,12 +108,15 @@ fn sample(mpi: &Mpi, bytes: usize) -> Result<Sample> {
     talk_to_everyone(mpi, bytes)?;
     mpi.barrier();
     let after_wireup = Footprint::of(pid)?;
+    mpi.barrier();
+    bursts::of_rank(mpi.rank, mpi.size).try_for_each(|burst| mpi.burst(&burst))?;
+    mpi.barrier();
+    let after_bursts = Footprint::of(pid)?;
     let maps = fs::read("/proc/self/maps")?;
     Ok(Sample {
         host: nix::unistd::gethostname()?.to_string_lossy().into(),
         uses_plugin: crate::ranks::footprint::is_arena(&String::from_utf8_lossy(&maps)),
-        after_init,
-        after_wireup,
+        history: [after_init, after_wireup, after_bursts],
         daemon: launcher::daemon().map(|(pid, name)| Daemon {
             name,
             footprint: Footprint::of(pid).ok(),
@@ -153,12 +150,6 @@ fn gather(mpi: &Mpi, sample: &Sample) -> Result<Vec<Sample>> {
     Ok(samples.collect::<Result<_, _>>()?)
 }
 
-fn stages<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> Stages {
-    let both = |sample: &Sample| (sample.after_init, sample.after_wireup);
-    let (after_init, after_wireup): (Vec<_>, Vec<_>) = samples.into_iter().map(both).unzip();
-    Stages::of(&after_init, &after_wireup)
-}
-
 fn sum_up(samples: &[Sample], message_bytes: usize) -> Findings {
     let mut by_host: BTreeMap<&str, Vec<&Sample>> = BTreeMap::new();
     for sample in samples {
@@ -169,12 +160,12 @@ fn sum_up(samples: &[Sample], message_bytes: usize) -> Findings {
         ranks: samples.len(),
         ranks_with_plugin: samples.iter().filter(|sample| sample.uses_plugin).count(),
         daemon: samples[0].daemon.clone(),
-        stages: stages(samples),
+        stages: Stages::of(samples.iter().map(|sample| sample.history)),
     };
     Findings {
         ranks: samples.len(),
         message_bytes,
-        stages: stages(samples),
+        stages: Stages::of(samples.iter().map(|sample| sample.history)),
         nodes: by_host.into_iter().map(node).collect(),
     }
 }

@@ -1,4 +1,4 @@
-//! `xpshm memprobe`: what each process costs, after start-up and once every pair has talked.
+//! `xpshm memprobe`: what each process costs, after start-up and after traffic.
 
 mod args;
 mod launched;

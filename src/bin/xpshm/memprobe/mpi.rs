@@ -13,6 +13,8 @@ use std::ptr::null_mut;
 use anyhow::{Context, Result, bail};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
+use crate::ranks::bursts::{self, Burst};
+
 type Handle = usize;
 type Start = unsafe extern "C" fn(*const u8, c_int, Handle, c_int, c_int, Handle, &mut Handle);
 type Query = unsafe extern "C" fn(Handle, &mut c_int);
@@ -89,19 +91,49 @@ impl Mpi {
         incoming: impl IntoIterator<Item = (usize, &'a mut [u8])>,
     ) {
         let mut requests = Vec::new();
-        let mut start = |call: Start, peer: usize, buffer: *const u8, length: usize| {
-            let (mut request, peer, length) = (0, peer as c_int, length as c_int);
-            // SAFETY: the buffer is borrowed until this function has waited for the request.
-            unsafe { call(buffer, length, self.byte, peer, 0, self.world, &mut request) };
-            requests.push(request);
-        };
-        for (peer, buffer) in incoming {
-            start(self.receive, peer, buffer.as_mut_ptr(), buffer.len());
-        }
-        for (peer, message) in outgoing {
-            start(self.send, peer, message.as_ptr(), message.len());
+        // SAFETY: the buffers are borrowed until the requests have been waited for.
+        unsafe {
+            for (peer, buffer) in incoming {
+                requests.push(self.start(self.receive, peer, buffer as *mut [u8]));
+            }
+            for (peer, message) in outgoing {
+                requests.push(self.start(self.send, peer, message));
+            }
         }
         requests.into_iter().for_each(|request| self.wait(request));
+    }
+
+    pub fn burst(&self, burst: &Burst) -> Result<()> {
+        // SAFETY: the message is borrowed until the requests have been waited for.
+        let send = |()| unsafe { self.start(self.send, burst.to, &burst.message[..]) };
+        let sends = [(); bursts::MESSAGES].map(send);
+        let (mut inbox, mut checked) = (vec![0; burst.message.len()], Ok(()));
+        for _ in 0..bursts::MESSAGES {
+            self.exchange([], [(burst.from, &mut inbox[..])]);
+            checked = checked.and(burst.check(&mut inbox));
+        }
+        sends.into_iter().for_each(|request| self.wait(request));
+        checked
+    }
+
+    /// # Safety
+    ///
+    /// `call` must be free to use the buffer until the request has been waited for.
+    unsafe fn start(&self, call: Start, peer: usize, buffer: *const [u8]) -> Handle {
+        let (mut request, peer, length) = (0, peer as c_int, buffer.len() as c_int);
+        // SAFETY: the caller vouches for the buffer.
+        unsafe {
+            call(
+                buffer.cast(),
+                length,
+                self.byte,
+                peer,
+                0,
+                self.world,
+                &mut request,
+            )
+        };
+        request
     }
 
     /// Yields, as not every MPI does when ranks outnumber cores.

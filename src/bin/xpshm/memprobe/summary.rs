@@ -51,32 +51,44 @@ impl Summary {
     }
 }
 
+/// One rank after start-up, after all pairs have talked, and after bursts.
+pub type History = [Footprint; 3];
+
+const TITLES: [&str; 3] = [
+    "after start-up",
+    "after all pairs talked",
+    "after long bursts",
+];
+
 #[derive(Serialize)]
 pub struct Stages {
-    pub after_init: Summary,
+    after_init: Summary,
     pub after_wireup: Summary,
+    pub after_bursts: Summary,
 }
 
 impl Stages {
-    pub fn of(after_init: &[Footprint], after_wireup: &[Footprint]) -> Self {
+    pub fn of(ranks: impl IntoIterator<Item = History> + Clone) -> Self {
+        let stage = |stage: usize| {
+            let footprints = ranks.clone().into_iter().map(|rank| rank[stage]);
+            Summary::of(&Vec::from_iter(footprints))
+        };
         Self {
-            after_init: Summary::of(after_init),
-            after_wireup: Summary::of(after_wireup),
+            after_init: stage(0),
+            after_wireup: stage(1),
+            after_bursts: stage(2),
         }
     }
 
-    fn each(&self) -> [&Summary; 2] {
-        [&self.after_init, &self.after_wireup]
+    fn each(&self) -> [&Summary; 3] {
+        [&self.after_init, &self.after_wireup, &self.after_bursts]
     }
 }
 
-/// Both stages of each named run, side by side.
+/// Every stage of each named run, side by side.
 pub fn table(runs: &[(&str, &Stages)]) -> String {
     let mut rows = Vec::new();
-    for (stage, title) in ["after start-up", "after all pairs talked"]
-        .iter()
-        .enumerate()
-    {
+    for (stage, title) in TITLES.iter().enumerate() {
         let mut heading = vec![title.to_string()];
         for (name, _) in runs {
             heading.extend([format!("{name}: min"), "mean".into(), "max".into()]);

@@ -4,6 +4,7 @@
 //! is sent with `ok ...`, `error TEXT` or `skip TEXT`, and ends when the socket closes.
 
 pub mod bare;
+pub mod bursts;
 pub mod carried;
 pub mod cpus;
 pub mod footprint;

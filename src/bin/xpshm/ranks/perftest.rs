@@ -23,6 +23,8 @@ use super::{Unavailable, cpus};
 const PORT: u16 = 13337;
 /// So that XPMEM windows are in place before the clock starts.
 const EXTRA_WARM_UP: usize = 3;
+/// A latency is the time from one iteration to the next.
+const FEWEST_ITERATIONS: usize = 2;
 
 pub(super) fn serve(link: &mut Link, program: &Path, test: &str) -> Result<()> {
     // The job must be listening for an answer before we can tell it why we cannot start.
@@ -89,7 +91,7 @@ impl Perftest {
     }
 
     fn take_turn(&mut self, test: &str, turn: &Turn) -> Result<Timing> {
-        let (bytes, iterations) = (turn.bytes, turn.iterations);
+        let (bytes, iterations) = (turn.bytes, turn.iterations.max(FEWEST_ITERATIONS));
         let warm_up = turn.warm_up() + EXTRA_WARM_UP;
         let line = format!("turn -t {test} -s {bytes} -n {iterations} -w {warm_up}\n");
         for batch in self.ends.iter_mut().filter_map(|end| end.stdin.as_mut()) {

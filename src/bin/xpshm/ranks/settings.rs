@@ -10,6 +10,20 @@ use anyhow::Result;
 /// Lists that `xpshm run` or the modulefile may have added the plugin to, with their separators.
 const LISTS: [(&str, &[char]); 2] = [("LD_PRELOAD", &[':', ' ']), ("UCX_ALLOC_PRIO", &[','])];
 
+/// Open MPI declines UCX on a node with no network adapter, unless it is told otherwise.
+pub const OPEN_MPI_OVER_UCX: [&str; 3] = [
+    "OMPI_MCA_pml=ucx",
+    "OMPI_MCA_pml_ucx_tls=any",
+    "OMPI_MCA_pml_ucx_devices=any",
+];
+/// At start-up UCX 1.22 spins for 50 ms on each of eight functions that it patches. Earlier releases
+/// take 5 ms, and would warn of the setting.
+const QUICK_START: [&str; 2] = [
+    "UCX_MEM_BISTRO_GRACE_DURATION=5ms",
+    "UCX_WARN_UNUSED_ENV_VARS=n",
+];
+
+/// The default is stock UCX, with its own choice of transports.
 #[derive(Clone, Default)]
 pub struct Settings {
     pub with_plugin: bool,
@@ -18,18 +32,12 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// UCX's own shared memory.
-    pub fn stock() -> Self {
-        Self::default().and(["UCX_TLS=sm,self"])
-    }
-
-    /// The plugin alone.
+    /// What `xpshm run` gives.
     pub fn plugin() -> Self {
-        let loaded = Self {
+        Self {
             with_plugin: true,
             ..Self::default()
-        };
-        loaded.and(["UCX_TLS=xpshm,self"])
+        }
     }
 
     pub fn and(mut self, more: impl IntoIterator<Item = impl Into<String>>) -> Self {
@@ -41,17 +49,16 @@ impl Settings {
     pub fn command(&self, launcher: &[OsString], directory: &Path) -> Result<Command> {
         let mut line = launcher.to_vec();
         line.push("env".into());
+        line.extend(QUICK_START.map(OsString::from));
         line.extend(self.assignments.iter().map(OsString::from));
         let mut command = Command::new(&line[0]);
         command.args(&line[1..]);
-        forget_plugin(&mut command);
+        forget_plugin(command.env_remove("UCX_TLS"));
         if self.with_plugin {
             let mut report = OsString::from("UCX_XPSHM_REPORT=");
             report.push(directory.join("reports"));
             command.arg(report);
             command.arg(super::executable()?).args(["run", "--"]);
-        } else {
-            forget_plugin_settings(&mut command);
         }
         Ok(command)
     }

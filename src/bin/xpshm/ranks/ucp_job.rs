@@ -24,9 +24,15 @@ pub fn open(job: &mut Job, workers: &[usize]) -> Result<String> {
 
 /// Has every worker of each rank exchange a message with the job's first `partners(rank)` workers.
 pub fn greet(job: &mut Job, bytes: usize, partners: impl Fn(usize) -> usize) -> Result<()> {
-    job.ask(job.size(), |rank| {
-        format!("greet {} {bytes}", partners(rank))
-    })?;
-    job.ask(job.size(), |_| "rest".into())?;
-    Ok(())
+    talk(job, |rank| format!("greet {} {bytes}", partners(rank)))
+}
+
+/// Has each rank send long bursts to its neighbours. All must have greeted all.
+pub fn burst(job: &mut Job) -> Result<()> {
+    talk(job, |_| "burst".into())
+}
+
+fn talk(job: &mut Job, command: impl Fn(usize) -> String) -> Result<()> {
+    job.ask(job.size(), command)?;
+    job.ask(job.size(), |_| "rest".into()).map(drop)
 }

@@ -5,7 +5,8 @@
 //! | `bind` | Stay on one core |
 //! | `open FIRST COUNT` | Make these workers, and answer with UCX's version |
 //! | `greet COUNT BYTES` | Each exchanges a message with the job's first COUNT workers |
-//! | `rest` | Stop progressing, which goes on after `greet` for the sake of slower peers |
+//! | `burst` | In a job of one worker a rank, all greeted: send and receive long bursts |
+//! | `rest` | Stop progressing, which goes on after `greet` and `burst` for the sake of slower peers |
 //! | `turn ...` | Ranks 0 and 1 time an operation |
 
 use std::fs;
@@ -16,7 +17,7 @@ use anyhow::{Context as _, Result};
 use super::link::{Link, Place, Turn};
 use super::ucp::{self, Context, Endpoint, Exchange, Worker};
 use super::ucp_turns::Pair;
-use super::{cpus, pattern};
+use super::{bursts, cpus, pattern};
 
 struct Workers {
     context: Context,
@@ -25,7 +26,7 @@ struct Workers {
 }
 
 pub(super) fn serve(link: &mut Link, place: &Place, library: &Path) -> Result<()> {
-    let (mut workers, mut pair) = (None, None);
+    let (mut workers, mut pair, mut endpoints) = (None, None, Vec::new());
     while let Some(command) = link.command()? {
         match command.word(0) {
             "bind" => {
@@ -39,13 +40,17 @@ pub(super) fn serve(link: &mut Link, place: &Place, library: &Path) -> Result<()
             }
             "greet" => {
                 let workers = workers.as_ref().context("no workers are open")?;
-                let endpoints = greet(place, workers, command.number(1)?, command.number(2)?)?;
-                let partner = endpoints.first();
-                pair = partner.map(|&partner| Pair::new(workers.context, partner, place.rank));
-                link.answer("")?;
-                while !link.has_command()? {
-                    ucp::progress_or_yield(&workers.all);
+                endpoints = greet(place, workers, command.number(1)?, command.number(2)?)?;
+                pair = Some(Pair::new(workers.context, endpoints.clone(), place.rank));
+                answer_and_progress(link, workers)?;
+            }
+            "burst" => {
+                for burst in bursts::of_rank(place.rank, endpoints.len() + 1) {
+                    // A rank has no endpoint to itself.
+                    let endpoint = endpoints[burst.to - usize::from(burst.to > place.rank)];
+                    endpoint.burst(place.rank, &burst)?;
                 }
+                answer_and_progress(link, workers.as_ref().context("no workers are open")?)?;
             }
             "rest" => link.answer("")?,
             _ => {
@@ -53,6 +58,14 @@ pub(super) fn serve(link: &mut Link, place: &Place, library: &Path) -> Result<()
                 link.answer(pair.take_turn(&Turn::parse(&command)?)?)?;
             }
         }
+    }
+    Ok(())
+}
+
+fn answer_and_progress(link: &mut Link, workers: &Workers) -> Result<()> {
+    link.answer("")?;
+    while !link.has_command()? {
+        ucp::progress_or_yield(&workers.all);
     }
     Ok(())
 }

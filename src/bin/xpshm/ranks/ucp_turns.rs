@@ -12,7 +12,10 @@ const LONGEST_KEY: usize = 1024;
 
 pub struct Pair {
     context: Context,
+    /// Between the first workers of the two ranks.
     partner: Endpoint,
+    /// On rank 0, to each of the job's other workers. On rank 1, from each of its own to rank 0.
+    endpoints: Vec<Endpoint>,
     rank: u64,
     turns: u64,
     buffers: Option<Buffers>,
@@ -26,10 +29,11 @@ struct Buffers {
 }
 
 impl Pair {
-    pub fn new(context: Context, partner: Endpoint, rank: usize) -> Self {
+    pub fn new(context: Context, endpoints: Vec<Endpoint>, rank: usize) -> Self {
         Self {
             context,
-            partner,
+            partner: endpoints[0],
+            endpoints,
             rank: rank as u64,
             turns: 0,
             buffers: None,
@@ -47,6 +51,8 @@ impl Pair {
         self.turns += 1;
         let timing = match turn.operation.as_str() {
             "pingpong" => self.pingpong(turn, &mut buffers),
+            "pingpong-in-turn" => self.in_turn(turn, &mut buffers, true),
+            "stream-in-turn" => self.in_turn(turn, &mut buffers, false),
             "put" => self.put(turn, &mut buffers),
             "get" => self.get(turn, &mut buffers),
             "fetch-add" => self.fetch_add(turn, &mut buffers),
@@ -115,6 +121,37 @@ impl Pair {
             seconds,
             messages: 2 * turn.iterations,
             payload: (turn.warm_up() + turn.iterations) * turn.bytes,
+        })
+    }
+
+    /// Each of rank 1's workers in turn sends rank 0 one message, and may wait for a reply.
+    fn in_turn(&self, turn: &Turn, buffers: &mut Buffers, replies: bool) -> Result<Timing> {
+        let (outbox, inbox) = (buffers.outbox.bytes(), buffers.inbox.bytes());
+        pattern::fill(outbox, self.seed(self.rank));
+        let (sends, receives) = (replies || self.rank == 1, replies || self.rank == 0);
+        let mut endpoints = self.endpoints.iter().cycle();
+        let seconds = turn.time(|count| {
+            for endpoint in endpoints.by_ref().take(count) {
+                if self.rank == 1 {
+                    endpoint.send(DATA, outbox)?;
+                }
+                if receives {
+                    endpoint.worker.receive(DATA, inbox)?;
+                }
+                if sends && self.rank == 0 {
+                    endpoint.send(DATA, outbox)?;
+                }
+            }
+            // Otherwise the senders would run ahead of the receiver's clock.
+            self.meet()
+        })?;
+        if receives {
+            pattern::check(inbox, self.seed(1 - self.rank))?;
+        }
+        Ok(Timing {
+            seconds,
+            messages: (1 + usize::from(replies)) * turn.iterations,
+            payload: usize::from(sends) * (turn.warm_up() + turn.iterations) * turn.bytes,
         })
     }
 

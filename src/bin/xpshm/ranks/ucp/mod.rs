@@ -13,6 +13,7 @@ use std::ptr::null_mut;
 use anyhow::{Context as _, Result, bail};
 
 use super::Unavailable;
+use super::bursts::{self, Burst};
 pub use memory::{Allocation, RemoteMemory};
 use sys::{Calls, Handle, Params, Request, Status};
 
@@ -147,6 +148,14 @@ impl Worker {
         unsafe { (self.calls.ucp_tag_recv_nbx)(self.handle, start, length, tag, !0, &Params::NONE) }
     }
 
+    /// Progresses all of `workers`, and gives the core away whenever they are idle.
+    fn wait_among(self, workers: &[Worker], request: Request) -> Result<()> {
+        while !self.calls.is_done(request)? {
+            progress_or_yield(workers);
+        }
+        Ok(())
+    }
+
     fn wait(self, request: Request) -> Result<()> {
         let mut polls = 0;
         while !self.calls.is_done(request)? {
@@ -164,6 +173,18 @@ impl Worker {
 impl Endpoint {
     pub fn send(self, tag: u64, message: &[u8]) -> Result<()> {
         self.worker.wait(self.start_send(tag, message))
+    }
+
+    /// This endpoint leads to `burst.to`. A message's tag is its sender's number.
+    pub fn burst(self, own: usize, burst: &Burst) -> Result<()> {
+        let wait = |request| self.worker.wait_among(&[self.worker], request);
+        let sends = [(); bursts::MESSAGES].map(|()| self.start_send(own as u64, &burst.message));
+        let mut inbox = vec![0; burst.message.len()];
+        for _ in 0..bursts::MESSAGES {
+            wait(self.worker.start_receive(burst.from as u64, &mut inbox))?;
+            burst.check(&mut inbox)?;
+        }
+        sends.into_iter().try_for_each(wait)
     }
 
     pub fn flush(self) -> Result<()> {
@@ -197,12 +218,7 @@ pub fn exchange_all(workers: &[Worker], exchanges: &mut [Exchange]) -> Result<()
         let (tag, message) = exchange.outgoing;
         requests.push((worker, endpoint.start_send(tag, message)));
     }
-    for (worker, request) in requests {
-        while !worker.calls.is_done(request)? {
-            progress_or_yield(workers);
-        }
-    }
-    Ok(())
+    (requests.into_iter()).try_for_each(|(worker, request)| worker.wait_among(workers, request))
 }
 
 pub fn progress_or_yield(workers: &[Worker]) {
