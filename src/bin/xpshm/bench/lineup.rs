@@ -20,6 +20,9 @@ use crate::ranks::{self, bare, cpus, ucp_job};
 const IDLE_HOSTS: usize = 4;
 const MOST_FAN_IN_RANKS: usize = 16;
 
+/// libfabric would carry nothing here, and its search for networks takes each rank a second.
+const OPEN_MPI_WITHOUT_FABRICS: [&str; 2] =
+    ["OMPI_MCA_mtl=^ofi", "OMPI_MCA_btl=^uct,ofi,openib,usnic"];
 /// Open MPI's shared memory was renamed in 5.0, so it is selected by leaving out the rest.
 const OPEN_MPI_ALONE: [&str; 2] = ["OMPI_MCA_pml=ob1", "OMPI_MCA_btl=^tcp,uct,ofi,openib,usnic"];
 
@@ -67,7 +70,10 @@ pub fn contenders(
     let (mut shared, mut forced) = (Vec::new(), &[][..]);
     if let Program::Mpi { .. } = program {
         match tools.mpi()?.flavour {
-            Flavour::OpenMpi => forced = &OPEN_MPI_OVER_UCX,
+            Flavour::OpenMpi => {
+                shared.extend(OPEN_MPI_WITHOUT_FABRICS.map(String::from));
+                forced = &OPEN_MPI_OVER_UCX;
+            }
             // `xpshm run` leaves this choice to MPICH's user.
             Flavour::Hydra => shared.push("MPIR_CVAR_NOLOCAL=1".into()),
         }

@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <time.h>
@@ -22,7 +23,7 @@ enum { MAX_WINDOW = 64, WINDOW_BYTES = 32 << 20, LINE = 64, TAG = 1, TAG_ACK = 2
 enum { UNCACHED_BYTES = 32 << 20 };
 /* Enough messages for each pair of a crowd to ask for whatever a transport keeps for busy peers. */
 enum { CROWD_ROUNDS = 32 };
-enum { LONGEST_VECTOR_RUN = 256 };
+enum { CROWD_NAP_NS = 50000000, LONGEST_VECTOR_RUN = 256 };
 static const uint64_t ODD = 0x9e3779b97f4a7c15u;
 
 static MPI_Comm players;
@@ -409,6 +410,7 @@ static void leave_the_crowd(char **cpus) {
     rank = (rank + 2) % ranks;
     ranks = 2;
     if (rank >= 2) return;
+    prctl(PR_SET_TIMERSLACK, 0);
     cpu_set_t one;
     CPU_ZERO(&one);
     CPU_SET(atoi(cpus[rank]), &one);
@@ -420,6 +422,9 @@ static void leave_the_crowd(char **cpus) {
 }
 
 int main(int argc, char **argv) {
+    int is_crowd = argc > 3;
+    /* Ranks that wait in MPI_Init and MPI_Finalize wake so often that the others get no core. */
+    if (is_crowd) prctl(PR_SET_TIMERSLACK, CROWD_NAP_NS);
     MPI_Init(&argc, &argv);
     players = MPI_COMM_WORLD;
     MPI_Comm_rank(players, &rank);
@@ -433,7 +438,7 @@ int main(int argc, char **argv) {
         MPI_Abort(MPI_COMM_WORLD, 1);
     }
     if (ranks < 2) fail("mpirun and mpicc belong to different MPIs: each rank is alone");
-    if (argc > 3) {
+    if (is_crowd) {
         talk_to_everyone();
         leave_the_crowd(argv + 2);
     } else {
