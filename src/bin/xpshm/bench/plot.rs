@@ -8,7 +8,7 @@ use super::results::{CaseResult, Results, Status};
 use super::rows::Row;
 
 const COLUMNS: usize = 3;
-const PANEL_PIXELS: (usize, usize) = (400, 320);
+const PANEL_PIXELS: (usize, usize) = (400, 360);
 const HEADER_PIXELS: usize = 56;
 const FONT: &str = "sans-serif";
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -57,26 +57,30 @@ fn panel(area: &DrawingArea<SVGBackend, Shift>, case: &CaseResult) -> Result<()>
     let spreads = || case.rows.iter().flat_map(|row| row.ratios.values());
     let lowest = spreads().map(|spread| spread.q1).fold(0.9, f64::min);
     let highest = spreads().map(|spread| spread.q3).fold(1.1, f64::max);
+    let bottom = lowest.log2().floor();
     let end = case.rows.len() + 1;
     let mut chart = ChartBuilder::on(area)
         .caption(case.title, (FONT, 14))
         .margin(12)
-        .x_label_area_size(90)
+        .x_label_area_size(120)
         .y_label_area_size(44)
-        .build_cartesian_2d(0..end, lowest.log2().floor()..highest.log2().ceil())?;
-    let row_at = |x: &usize| case.rows.get(x.checked_sub(1)?);
+        .build_cartesian_2d(0..end, bottom..highest.log2().ceil())?;
     chart
         .configure_mesh()
         .light_line_style(TRANSPARENT)
         .x_labels(end + 1)
-        .x_label_style((FONT, 12).into_font().transform(FontTransform::Rotate90))
-        .x_label_formatter(&|x| row_at(x).map(|row| row.point.label()).unwrap_or_default())
+        .x_label_formatter(&|_| String::new())
         .y_labels(6)
         .y_label_formatter(&|y| format!("{:.2}×", y.exp2()))
         .draw()?;
     chart.draw_series(LineSeries::new([(0, 0.0), (end, 0.0)], BLACK))?;
 
     let placed: Vec<(usize, &Row)> = (1..).zip(&case.rows).collect();
+    // The mesh would centre turned labels on the axis.
+    let turned = (FONT, 12).into_font().transform(FontTransform::Rotate90);
+    chart.draw_series(placed.iter().map(|(x, row)| {
+        EmptyElement::at((*x, bottom)) + Text::new(row.point.label(), (4, 8), turned.clone())
+    }))?;
     for (name, &colour) in case.against.iter().zip(COLOURS.iter().cycle()) {
         for curve in placed.chunk_by(|a, b| a.1.point.operation == b.1.point.operation) {
             let medians = curve
