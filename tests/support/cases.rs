@@ -50,7 +50,7 @@ pub fn with_case(job: Job, words: &str) -> Job {
 }
 
 pub fn uct_on(ucx: Ucx, words: &str) -> Job {
-    with_case(Job::new(uct_program(ucx)), words)
+    with_case(Job::new(uct_program(ucx)), words).quick_start(ucx)
 }
 
 pub fn uct(words: &str) -> Job {

@@ -77,7 +77,17 @@ impl Job {
 
     /// Runs on `ucx`, in place of the one that the program was linked with.
     pub fn ucx(self, ucx: Ucx) -> Self {
-        self.env("LD_LIBRARY_PATH", ucx.lib())
+        self.env("LD_LIBRARY_PATH", ucx.lib()).quick_start(ucx)
+    }
+
+    /// UCX 1.22 spins for 0.4 s as it patches libc. This gives it the pace of earlier releases,
+    /// which would warn of the setting.
+    pub fn quick_start(self, ucx: Ucx) -> Self {
+        const GRACE: &str = "UCX_MEM_BISTRO_GRACE_DURATION";
+        match ucx >= Ucx(22) {
+            true => self.env(GRACE, "5ms"),
+            false => self.unset(GRACE),
+        }
     }
 
     pub fn deadline(mut self, deadline: Duration) -> Self {
