@@ -20,6 +20,7 @@ ROOTS = [
     "src/bin/xpshm/main.rs",
     "xpmem-shim/src/lib.rs",
     "xpmem-shim/dropin/src/lib.rs",
+    "xpshm-heap/src/lib.rs",
 ]
 ONLY_IN_TESTS = {"test", "loom", "fuzzing"}
 DEFINERS = {"const", "enum", "fn", "static", "struct", "trait", "type", "union"}

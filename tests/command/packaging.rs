@@ -131,7 +131,12 @@ fn packaging_as_an_archive_and_a_wheel_runs_on_glibc_2_28() {
             .args(["--strip-components=1", "-xf", archive.trim_end()]),
     );
 
-    for file in ["bin/xpshm", "lib/libuct_xpshm.so", "lib/libxpmem.so.0"] {
+    for file in [
+        "bin/xpshm",
+        "lib/libuct_xpshm.so",
+        "lib/libxpshm_heap.so",
+        "lib/libxpmem.so.0",
+    ] {
         let needs = stdout(user.command("readelf").args(["--version-info", file]));
         let minors = needs.split("Name: GLIBC_").skip(1).map(|version| {
             let minor = version.split(['.', ' ']).nth(1);

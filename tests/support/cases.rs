@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{Fixture, Job, Outcome, Ucx};
 
-const HARNESS: &[&str] = &["harness.c", "confine.c", "trap.c"];
+pub const HARNESS: &[&str] = &["harness.c", "confine.c", "trap.c"];
 const UCT: &[&str] = &[
     "uct_side.c",
     "uct_messages.c",

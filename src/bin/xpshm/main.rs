@@ -6,6 +6,7 @@ mod doctor;
 mod environment;
 mod exec;
 mod folders;
+mod heap;
 mod install;
 mod left_out;
 mod memprobe;

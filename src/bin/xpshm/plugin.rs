@@ -1,4 +1,4 @@
-//! Finds the plugin that belongs to this command, or unpacks the copy that the command carries.
+//! Finds the libraries that belong to this command, or unpacks the copies that it carries.
 
 use std::env;
 use std::fs;
@@ -20,12 +20,17 @@ pub static IMAGE: &[u8] = xpshm_embed::shared_library!(uct_xpshm);
 
 /// An absolute path to the plugin, fit for `LD_PRELOAD`.
 pub fn locate() -> Result<PathBuf> {
-    if let Some(plugin) = installed() {
+    locate_library(FILE_NAME, IMAGE)
+}
+
+/// The same for any library that the command carries as `image`.
+pub fn locate_library(name: &str, image: &[u8]) -> Result<PathBuf> {
+    if let Some(plugin) = installed(name) {
         return Ok(plugin);
     }
     let mut failures = String::new();
     for folder in folders::candidates("plugins") {
-        match unpack(&folder) {
+        match unpack(&folder, name, image) {
             Ok(plugin) => return Ok(plugin),
             Err(error) => failures += &format!("\n  {}: {error:#}", folder.display()),
         }
@@ -36,12 +41,12 @@ pub fn locate() -> Result<PathBuf> {
     )
 }
 
-fn installed() -> Option<PathBuf> {
+fn installed(name: &str) -> Option<PathBuf> {
     let command = env::current_exe().ok()?;
     // In a build folder, `deps` is up to date even when only `cargo run` or `cargo test` ran.
     ["deps", ".", "../lib"]
         .into_iter()
-        .map(|folder| command.with_file_name(folder).join(FILE_NAME))
+        .map(|folder| command.with_file_name(folder).join(name))
         .filter_map(|plugin| plugin.canonicalize().ok())
         .find(|plugin| can_preload(plugin))
 }
@@ -53,24 +58,24 @@ fn can_preload(path: &Path) -> bool {
 }
 
 /// Safe when every rank of a job does it at once.
-fn unpack(folder: &Path) -> Result<PathBuf> {
+fn unpack(folder: &Path, name: &str, image: &[u8]) -> Result<PathBuf> {
     ensure!(can_preload(folder), "LD_PRELOAD cannot hold this path");
     folders::make_private(folder)?;
     let noexec = statvfs(folder)?.flags().contains(FsFlags::ST_NOEXEC);
     ensure!(!noexec, "it is mounted noexec");
 
     let mut digest = DefaultHasher::new();
-    digest.write(IMAGE);
+    digest.write(image);
     let folder = folder.join(format!("{:016x}", digest.finish()));
-    let plugin = folder.join(FILE_NAME);
-    let is_whole = || fs::read(&plugin).is_ok_and(|found| found == IMAGE);
+    let plugin = folder.join(name);
+    let is_whole = || fs::read(&plugin).is_ok_and(|found| found == image);
     if is_whole() {
         return Ok(plugin);
     }
 
     folders::make_private(&folder)?;
     let mut draft = NamedTempFile::new_in(&folder)?;
-    draft.write_all(IMAGE)?;
+    draft.write_all(image)?;
     draft.as_file().sync_all()?;
     // On NFS, replacing a file breaks the ranks of other nodes that have already mapped it.
     if let Err(refused) = draft.persist_noclobber(&plugin)

@@ -12,7 +12,7 @@ use uct_xpshm::rank;
 use crate::launch::{self, Job, Plan, QUIET, Variables};
 use crate::report::Collector;
 use crate::supervise::{self, Supervisor};
-use crate::{exec, folders, left_out, plugin};
+use crate::{exec, folders, heap, left_out, plugin};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,6 +22,9 @@ pub struct Args {
     /// When the job ends, say what carried its bytes
     #[arg(long)]
     summary: bool,
+    /// Serve large blocks of malloc from memory that the node's other ranks can map
+    #[arg(long)]
+    heap: bool,
     /// The program or launcher, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -31,8 +34,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let (program, arguments) = (Path::new(&args.command[0]), &args.command[1..]);
     let job = Job::of(&args.command);
     let collector = args.summary.then(|| Collector::new(&job)).transpose()?;
-    let reports = collector.iter().flat_map(Collector::variables).collect();
-    let (job, mut variables) = prepare_with(&args.command, reports)?;
+    let reports = collector.iter().flat_map(Collector::variables);
+    let settings = reports.chain(args.heap.then(heap::setting)).collect();
+    let (job, mut variables) = prepare_with(&args.command, settings)?;
     if args.quiet {
         variables.insert(QUIET.into(), "1".into());
     }
@@ -72,7 +76,8 @@ pub fn prepare_with(command: &[OsString], settings: Variables) -> Result<(Job, V
     if may_launch && folders::is_node_local(&plugin) {
         job.confine("the plugin could only be unpacked to a temporary folder");
     }
-    let variables = launch::variables(&job, &plugin, settings);
+    let mut variables = launch::variables(&job, &plugin, settings);
+    heap::preload_if_on(&job, &mut variables)?;
     Ok((job, variables))
 }
 

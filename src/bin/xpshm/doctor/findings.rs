@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::paths::{self, Container, Isolation, Paths};
 use super::program::Program;
 use super::verdict::Verdict;
-use super::{mpi, ucx, xpmem};
+use super::{heap, mpi, ucx, xpmem};
 use crate::launch::{Job, ucx::Config};
 use crate::left_out;
 
@@ -24,6 +24,7 @@ pub struct Findings {
     pub ucx: ucx::Ucx,
     pub mpi: mpi::Mpi,
     pub xpmem: xpmem::Xpmem,
+    pub heap: heap::Heap,
     pub yama_scope: Option<u8>,
     pub paths: Paths,
     pub containers: Vec<Container>,
@@ -76,6 +77,7 @@ impl Findings {
             ucx,
             mpi,
             xpmem: xpmem::Xpmem::examine(&config.settings),
+            heap: heap::Heap::examine(&config.settings),
             yama_scope: paths::yama_scope(),
             paths,
             containers: Isolation::CONTAINERS.map(Container::examine).into(),

@@ -1,6 +1,7 @@
 //! `xpshm doctor`: what works on this node, and for the rest, the cause and the remedy.
 
 mod findings;
+mod heap;
 mod mpi;
 mod paths;
 mod probe;

@@ -37,6 +37,11 @@ fn joined<const N: usize>(parts: [Option<String>; N]) -> String {
 pub fn render(findings: &Findings) -> String {
     let mut page = Page::default();
     software(&mut page, findings);
+    page.finding(
+        "Shared heap",
+        &findings.heap.state(),
+        &findings.heap.verdict,
+    );
 
     page.0 += "\nPaths between two ranks\n";
     let uses = [

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::paths::{self, Isolation};
-use super::{program, ucx};
+use super::{heap, program, ucx};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,6 +20,8 @@ enum Trial {
     Mpi { library: PathBuf },
     /// Load a libucp, and then start it
     Ucx { library: PathBuf },
+    /// Say whether the preloaded heap would serve
+    Heap,
     /// Offer memory, and try the paths to another's
     Peer { isolation: Isolation },
 }
@@ -28,6 +30,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     match args.trial {
         Trial::Mpi { library } => program::try_mpi(&library),
         Trial::Ucx { library } => ucx::try_library(&library),
+        Trial::Heap => heap::try_library(),
         Trial::Peer { isolation } => paths::be_peer(isolation),
     }?;
     Ok(ExitCode::SUCCESS)

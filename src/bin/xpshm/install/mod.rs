@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap_complete::Shell;
 use nix::sys::stat::{Mode, umask};
 
-use crate::plugin;
+use crate::{heap, plugin};
 use prefix::Prefix;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -85,6 +85,7 @@ pub fn uninstall(place: Place) -> Result<ExitCode> {
 fn install(prefix: &mut Prefix, public: &clap::Command, with_libxpmem: bool) -> Result<()> {
     let command = fs::read("/proc/self/exe").context("cannot read this command's own file")?;
     prefix.executable(&format!("lib/{}", plugin::FILE_NAME), plugin::IMAGE)?;
+    prefix.executable(&format!("lib/{}", heap::FILE_NAME), heap::IMAGE)?;
     // The name that UCX_PLUGIN_PATH looks for.
     prefix.link(&format!("lib/{}.0", plugin::FILE_NAME), plugin::FILE_NAME)?;
     prefix.executable("bin/xpshm", &command)?;

@@ -7,6 +7,8 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::heap;
+
 /// Lists that `xpshm run` or the modulefile may have added the plugin to, with their separators.
 const LISTS: [(&str, &[char]); 2] = [("LD_PRELOAD", &[':', ' ']), ("UCX_ALLOC_PRIO", &[','])];
 
@@ -69,7 +71,11 @@ pub fn forget_plugin(command: &mut Command) {
     command.env_remove("UCX_PLUGIN_PATH");
     for (name, separators) in LISTS {
         let Ok(list) = env::var(name) else { continue };
-        let is_ours = |entry: &str| entry == "md:xpshm" || entry.contains("libuct_xpshm.so");
+        let is_ours = |entry: &str| {
+            entry == "md:xpshm"
+                || entry.contains("libuct_xpshm.so")
+                || entry.contains(heap::FILE_NAME)
+        };
         let kept: Vec<_> = list.split(separators).filter(|e| !is_ours(e)).collect();
         match kept.is_empty() {
             true => command.env_remove(name),
