@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use support::cases::{self, ucp_on};
 use support::{Bytes, Library, Ucx, each, setting, vm};
 
-fn soak(protocols: &str, default_kills: u64, pace: u64) -> Bytes {
+fn soak(protocols: &str, default_kills: u64, pace: u64, heap: bool) -> Bytes {
     let kills = setting("XPSHM_SOAK_KILLS", default_kills);
     let seed = setting("XPSHM_SOAK_SEED", 1);
     // The newest release has dropped its older protocols for one-sided calls.
@@ -30,6 +30,10 @@ fn soak(protocols: &str, default_kills: u64, pace: u64) -> Bytes {
     // UCP reports each dead peer.
     .env("UCX_LOG_LEVEL", "fatal")
     .deadline(Duration::from_secs(300 + 5 * kills));
+    let job = match heap {
+        true => job.heap(),
+        false => job,
+    };
     let start = Instant::now();
     let outcome = Library::Open.offer(job).run();
     let figures: Vec<&str> = outcome
@@ -52,6 +56,7 @@ fn soak(protocols: &str, default_kills: u64, pace: u64) -> Bytes {
         outcome.figure("descriptors") <= 48 && outcome.figure("mappings") <= 96,
         "a leak: {outcome}"
     );
+    assert_eq!(outcome.figure("heap_blocks") > 0, heap, "{outcome}");
     let bytes = outcome.bytes();
     assert!(bytes.memfd > 0 && bytes.queue > 0, "{outcome}");
     bytes
@@ -60,7 +65,14 @@ fn soak(protocols: &str, default_kills: u64, pace: u64) -> Bytes {
 #[test]
 fn on_the_host() {
     each(["y", "n"], |protocols| {
-        assert!(soak(protocols, 40, 600).cma > 0)
+        assert!(soak(protocols, 40, 600, false).cma > 0)
+    });
+}
+
+#[test]
+fn with_the_shared_heap() {
+    each(["y", "n"], |protocols| {
+        soak(protocols, 15, 600, true);
     });
 }
 
@@ -70,7 +82,7 @@ fn vm_soak() {
     cases::build();
     vm::run(|| {
         each(["y", "n"], |protocols| {
-            let bytes = soak(protocols, 10, 60);
+            let bytes = soak(protocols, 10, 60, false);
             assert!(bytes.xpmem > 0 && bytes.cma == 0, "{bytes:?}");
         });
         let [pinned, unpinned] = vm::page_counts();

@@ -4,9 +4,8 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::library;
 use crate::support::cases::{HARNESS, run_quietly};
-use crate::support::{Fixture, Job, Ucx, each, setting};
+use crate::support::{Fixture, Job, Ucx, each, heap, setting};
 
 const JEMALLOC: &str = "libjemalloc.so.2";
 const ALLOCATORS: [&str; 3] = ["", JEMALLOC, "libtcmalloc_minimal.so.4"];
@@ -26,7 +25,7 @@ fn program(sources: &[&str]) -> Fixture {
 
 fn preloaded(program: PathBuf, allocator: &str) -> Job {
     Job::new(program)
-        .env("LD_PRELOAD", format!("{} {allocator}", library()))
+        .env("LD_PRELOAD", format!("{} {allocator}", heap().display()))
         .unisolated()
 }
 
@@ -130,7 +129,7 @@ fn it_declines_and_says_why() {
         ),
         (
             "comes first",
-            plain("-").env("LD_PRELOAD", format!("{JEMALLOC} {}", library())),
+            plain("-").env("LD_PRELOAD", format!("{JEMALLOC} {}", heap().display())),
         ),
         ("sanitizer", sanitized("-fsanitize=address")),
         ("sanitizer", sanitized("-fsanitize=leak")),

@@ -14,6 +14,11 @@ pub fn plugin() -> PathBuf {
     path
 }
 
+/// The shared heap's allocator, likewise.
+pub fn heap() -> PathBuf {
+    plugin().with_file_name("libxpshm_heap.so")
+}
+
 /// One of the conda-forge prefixes that `ci/setup` installs, such as `ucx-1.22` or `xpmem`.
 pub fn prefix(name: &str) -> PathBuf {
     let var = |name| {

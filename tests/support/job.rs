@@ -12,7 +12,7 @@ use std::{env, fmt, thread};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, geteuid};
 
-use super::{Bytes, Report, Ucx, plugin, setting, vm};
+use super::{Bytes, Report, Ucx, heap, plugin, setting, vm};
 
 /// A command to run. It inherits no UCX or MPI setting, and gets network and PID namespaces of
 /// its own: whatever listens has only loopback, and no process outlives the job.
@@ -73,6 +73,12 @@ impl Job {
     /// Preloads the plugin.
     pub fn plugin(self) -> Self {
         self.env("LD_PRELOAD", plugin())
+    }
+
+    /// Preloads the plugin and the shared heap, and turns that on.
+    pub fn heap(self) -> Self {
+        let preload = format!("{}:{}", heap().display(), plugin().display());
+        self.envs([("LD_PRELOAD", &*preload), ("UCX_XPSHM_HEAP", "y")])
     }
 
     /// Runs on `ucx`, in place of the one that the program was linked with.

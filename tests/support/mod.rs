@@ -13,7 +13,7 @@ mod route;
 pub mod vm;
 
 pub use fixture::{Fixture, fixtures};
-pub use installs::{Mpi, Ucx, plugin, prefix};
+pub use installs::{Mpi, Ucx, heap, plugin, prefix};
 pub use job::{Job, Outcome};
 pub use report::{Bytes, Report};
 pub use route::{Library, Route};
