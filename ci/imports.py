@@ -157,7 +157,7 @@ def scan(module: Module, folder: Path, tokens: list[Token], is_top: bool) -> Non
                 ends = (";", "{", "") if is_top else (";", "{", "", ",")
                 while words[at] not in ends:
                     at += 1
-        elif word == "mod":
+        elif word == "mod" and words[at + 1] != "$":
             declare(module, folder, words[at + 1], tokens[at + 2], files)
             at, files = at + 2, []
         elif word == "use" and words[at + 1] != "<":
