@@ -4,6 +4,7 @@
 use std::ffi::{c_char, c_uint, c_void};
 
 use crate::boundary::catch;
+use crate::report::folder;
 use crate::ucx::abi::Status;
 use crate::ucx::abi::library::{self, Library};
 use crate::ucx::register::register as register_in;
@@ -53,6 +54,7 @@ unsafe extern "C" fn register_and_forward(
 /// UCX calls this in a library that it has found through `UCX_PLUGIN_PATH`.
 #[unsafe(no_mangle)]
 extern "C" fn ucs_module_global_init() -> Status {
+    catch(folder::note_late_start, || ());
     register();
     Status::OK
 }
@@ -71,6 +73,7 @@ static CONSTRUCTOR: extern "C" fn() = register_if_passed_over;
 extern "C" fn register_if_passed_over() {
     catch(
         || {
+            folder::note_start();
             let first = library::global(c"uct_query_components");
             if let Some(libuct) = first.and_then(|function| Library::defining(function)) {
                 register_in(libuct);

@@ -11,6 +11,13 @@ pub fn number() -> Option<u32> {
         .find_map(|name| env::var(name).ok()?.parse().ok())
 }
 
+/// How many ranks the launcher of [`number`] started.
+pub fn count() -> Option<u32> {
+    ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
+        .into_iter()
+        .find_map(|name| env::var(name).ok()?.parse().ok())
+}
+
 /// Whether it falls to this process to say what every rank could.
 pub fn speaks_for_job() -> bool {
     number().is_none_or(|rank| rank == 0)

@@ -110,7 +110,7 @@ settings! {
     "LIBRARY" = "", xpmem.library from path, "the path of a libxpmem, or nothing",
         "Use this libxpmem and no other.";
     "REPORT" = "", report from path, "the path of a folder, or nothing",
-        "Each process writes its byte counters to a JSON file in this folder at exit.";
+        "Each process keeps its counters in a JSON file in this folder, for `xpshm report`.";
     "LOG" = "off", log from level, "off, error, warn, info, debug or trace",
         "How much xpshm logs to standard error.";
     "NAME" = "xpshm", name from name, "1 to 9 letters, digits or underscores",

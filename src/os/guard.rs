@@ -59,6 +59,8 @@ static PREDECESSORS: [[Predecessor; LAYERS.len()]; 2] = [const {
 static CHANGING: PerProcess<Mutex<()>> = PerProcess::new();
 
 thread_local!(static COVERED_AT: Cell<Option<Instant>> = const { Cell::new(None) });
+// Whether the thread holds a cover that has something to undo.
+thread_local!(static IS_HELD: Cell<bool> = const { Cell::new(false) });
 
 unsafe extern "C" {
     /// The C library's own. UCX replaces `sigaction` with one that ignores these two signals.
@@ -164,12 +166,13 @@ pub struct Cover {
 }
 
 impl Cover {
-    /// It costs three system calls. Covers must not nest.
+    /// It costs three system calls. Within a cover, only [`Self::renew`] may be called.
     pub fn enter() -> Self {
         let passing = get_on_top();
         let before = SigSet::from_iter(SIGNALS).thread_swap_mask(SigmaskHow::SIG_UNBLOCK);
         let blocks = |mask: &SigSet| SIGNALS.iter().any(|&signal| mask.contains(signal));
         let blocked = before.ok().filter(blocks);
+        IS_HELD.set(blocked.is_some() || passing.is_some());
         Self { blocked, passing }
     }
 
@@ -177,7 +180,7 @@ impl Cover {
     #[inline]
     pub fn renew() -> Self {
         let now = Instant::now();
-        if COVERED_AT.get().is_some_and(|then| now - then < LOOK_LASTS) {
+        if COVERED_AT.get().is_some_and(|then| now - then < LOOK_LASTS) || IS_HELD.get() {
             return Self::default();
         }
         let cover = Self::enter();
@@ -194,6 +197,9 @@ impl Cover {
 impl Drop for Cover {
     #[inline]
     fn drop(&mut self) {
+        if !self.outlasts_itself() {
+            IS_HELD.set(false);
+        }
         if let Some(mask) = self.blocked {
             let _ = mask.thread_set_mask();
         }

@@ -24,6 +24,8 @@ use crate::os::cma::AddressSpace;
 use crate::os::datagram::{self, Name};
 use crate::os::descriptor::{Descriptor, with_spare};
 use crate::os::pages::Pages;
+use crate::report::counters::Counter;
+use crate::report::file::{ASK_DOCTOR, note_obstacle};
 use crate::shm::layout::Shared;
 use crate::shm::mapping::Mapping;
 use crate::shm::store::Store;
@@ -187,6 +189,11 @@ impl Peer {
         tracing::debug!(pid = { self.id.pid }, ?outcome, "probed process_vm_readv");
         if !outcome.is_err_and(Error::may_pass) {
             let _ = self.cma.set(outcome);
+            if let Err(cause) = outcome
+                && self.is_alive()
+            {
+                note_obstacle(Counter::Cma, cause, ASK_DOCTOR);
+            }
         }
         outcome
     }
@@ -194,6 +201,12 @@ impl Peer {
     /// After a refusal: a process can become non-dumpable, or get a seccomp filter, at any time.
     pub fn withdraw_cma(&self) {
         self.cma_withdrawn.store(true, Relaxed);
+        let remedy = "Keep the ranks dumpable, and let seccomp filters allow process_vm_readv.";
+        note_obstacle(
+            Counter::Cma,
+            "the kernel withdrew it during the job",
+            remedy,
+        );
     }
 
     fn probe_cma(&self) -> Result<AddressSpace> {
@@ -220,6 +233,11 @@ impl Peer {
         }
         let permit = xpmem.permit(SegmentId(segment as i64));
         tracing::debug!(pid = { self.id.pid }, error = ?permit.as_ref().err(), "asked for an XPMEM permit");
+        if let Err(cause) = &permit
+            && self.is_alive()
+        {
+            note_obstacle(Counter::Xpmem, cause, ASK_DOCTOR);
+        }
         // Segment ids are reused with pids. If the peer still lives, this one was its own.
         let permit = permit.ok().filter(|_| self.is_alive());
         permits.push((segment, permit.clone().ok_or_else(Instant::now)));

@@ -1,12 +1,13 @@
-//! How many bytes went by each path.
+//! How many bytes went by each path, and in messages of what size.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use super::mirror::Mirror;
 use crate::os::fork::PerProcess;
 use crate::sync::lock;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Counter {
     Xpmem,
     Memfd,
@@ -18,21 +19,72 @@ pub enum Counter {
     Uncached,
 }
 
-/// One interface's counts. One thread at a time adds to them, and any may read.
+/// The histogram's buckets start at 0, and then at the powers of four from 64 B to 64 MiB.
+pub const BUCKETS: usize = 12;
+const FIRST_BUCKET: usize = Counter::Uncached as usize + 1;
+/// The `Counter`s, and then the messages and the bytes of each bucket.
+const COUNTS: usize = FIRST_BUCKET + 2 * BUCKETS;
+
+/// A count in the file lags by no more than this part of it, and no more than `MAX_LAG`.
+const LAG_DIVISOR: u64 = 1024;
+const MAX_LAG: u64 = 64 << 10;
+
+pub fn bucket_start(bucket: usize) -> u64 {
+    if bucket == 0 { 0 } else { 16 << (2 * bucket) }
+}
+
+/// Where a bucket's messages and bytes are among the counts.
+pub fn bucket_counts(bucket: usize) -> [usize; 2] {
+    [FIRST_BUCKET + 2 * bucket, FIRST_BUCKET + 2 * bucket + 1]
+}
+
+#[inline]
+fn bucket_of(size: u64) -> usize {
+    ((size | 16).ilog2() as usize / 2 - 2).min(BUCKETS - 1)
+}
+
 #[derive(Default)]
-#[repr(align(64))]
-pub struct Counters([AtomicU64; 6]);
+struct Count {
+    value: AtomicU64,
+    /// Past this value, the file is brought up to date.
+    due: AtomicU64,
+}
+
+/// One interface's counts. One thread at a time adds to them, and any may read.
+#[repr(C, align(64))]
+pub struct Counters {
+    /// Without a report, sizes need not be counted.
+    pub is_reported: bool,
+    counts: [Count; COUNTS],
+}
 
 /// The counts of all interfaces, open or closed.
-static ALL: PerProcess<Mutex<Vec<Arc<Counters>>>> = PerProcess::new();
+#[derive(Default)]
+pub struct Ledger {
+    all: Vec<Arc<Counters>>,
+    pub is_reported: bool,
+    pub mirror: Option<Mirror>,
+}
+
+pub static LEDGER: PerProcess<Mutex<Ledger>> = PerProcess::new();
 
 impl Counters {
     /// Counters that nobody else adds to. They may go on from those of a closed interface.
     pub fn open() -> Arc<Self> {
-        let mut all = lock(ALL.get());
-        let idle = (all.iter_mut()).position(|counters| Arc::get_mut(counters).is_some());
-        let index = idle.unwrap_or_else(|| {
-            all.push(Arc::default());
+        let Ledger {
+            all, is_reported, ..
+        } = &mut *lock(LEDGER.get());
+        let is_idle =
+            |it: &mut Arc<Self>| it.is_reported == *is_reported && Arc::get_mut(it).is_some();
+        let index = all.iter_mut().position(is_idle).unwrap_or_else(|| {
+            let count = |_| Count {
+                value: AtomicU64::new(0),
+                due: AtomicU64::new(if *is_reported { 0 } else { u64::MAX }),
+            };
+            all.push(Arc::new(Self {
+                is_reported: *is_reported,
+                counts: std::array::from_fn(count),
+            }));
             all.len() - 1
         });
         Arc::clone(&all[index])
@@ -40,14 +92,108 @@ impl Counters {
 
     #[inline]
     pub fn add(&self, counter: Counter, bytes: usize) {
-        let count = &self.0[counter as usize];
-        count.store(count.load(Relaxed).wrapping_add(bytes as u64), Relaxed);
+        self.add_to(counter as usize, bytes as u64);
+    }
+
+    /// Enters one of the program's messages or one-sided operations in the histogram.
+    #[inline]
+    pub fn add_message(&self, size: usize) {
+        if self.is_reported {
+            self.add_to_bucket(size as u64);
+        }
+    }
+
+    /// For a message whose size shows only as its parts go by: it had `before` bytes, and gains `more`.
+    pub fn grow_message(&self, before: u64, more: usize) {
+        let after = before.saturating_add(more as u64);
+        let [messages, bytes] = bucket_counts(bucket_of(before));
+        if before > 0 && bucket_of(before) == bucket_of(after) {
+            return self.add_to(bytes, more as u64);
+        }
+        if before > 0 {
+            for (index, amount) in [(messages, 1), (bytes, before)] {
+                let value = &self.counts[index].value;
+                value.store(value.load(Relaxed).saturating_sub(amount), Relaxed);
+                self.publish(index);
+            }
+        }
+        self.add_to_bucket(after);
+    }
+
+    #[inline(never)]
+    fn add_to_bucket(&self, size: u64) {
+        let [messages, bytes] = bucket_counts(bucket_of(size));
+        self.add_to(messages, 1);
+        self.add_to(bytes, size);
+    }
+
+    #[inline]
+    fn add_to(&self, index: usize, amount: u64) {
+        let count = &self.counts[index];
+        let value = count.value.load(Relaxed).wrapping_add(amount);
+        count.value.store(value, Relaxed);
+        if value > count.due.load(Relaxed) {
+            self.publish(index);
+        }
+    }
+
+    /// It never waits: if another thread is at it, the next add tries again.
+    #[cold]
+    fn publish(&self, index: usize) {
+        let Ok(mut ledger) = LEDGER.get().try_lock() else {
+            return;
+        };
+        ledger.publish(index);
+        let Count { value, due } = &self.counts[index];
+        let value = value.load(Relaxed);
+        // Beside a system call, an update costs nothing.
+        let most = if index == Counter::Cma as usize {
+            0
+        } else {
+            MAX_LAG
+        };
+        due.store(value.saturating_add(most.min(value / LAG_DIVISOR)), Relaxed);
+    }
+}
+
+impl Ledger {
+    pub fn totals(&self) -> [u64; COUNTS] {
+        std::array::from_fn(|index| self.total(index))
+    }
+
+    pub fn publish_all(&mut self) {
+        (0..COUNTS).for_each(|index| self.publish(index));
+    }
+
+    fn publish(&mut self, index: usize) {
+        let total = self.total(index);
+        self.mirror.take_if(|mirror| !mirror.set(index, total));
+    }
+
+    fn total(&self, index: usize) -> u64 {
+        let values = self
+            .all
+            .iter()
+            .map(|it| it.counts[index].value.load(Relaxed));
+        values.fold(0, u64::saturating_add)
     }
 }
 
 pub fn total(counter: Counter) -> u64 {
-    let all = lock(ALL.get());
-    (all.iter()
-        .map(|counters| counters.0[counter as usize].load(Relaxed)))
-    .sum()
+    lock(LEDGER.get()).total(counter as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_size_has_the_bucket_that_starts_at_or_below_it() {
+        for bucket in 1..BUCKETS {
+            assert_eq!(bucket_of(bucket_start(bucket)), bucket);
+            assert_eq!(bucket_of(bucket_start(bucket) - 1), bucket - 1);
+        }
+        assert_eq!([0, u64::MAX].map(bucket_of), [0, BUCKETS - 1]);
+        assert_eq!([1, BUCKETS - 1].map(bucket_start), [64, 64 << 20]);
+    }
 }

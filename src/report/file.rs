@@ -1,82 +1,147 @@
-//! The file that `UCX_XPSHM_REPORT` asks for.
+//! The file that `UCX_XPSHM_REPORT` asks for. It is there from the start, and its counts are kept up to
+//! date in place. It is written anew only for a new fact, and at exit.
 
-use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::counters::{Counter, total};
+use nix::sys::resource::Resource;
+use xpmem_shim::{Unusable, Xpmem};
+
+use super::counters::{Counter, LEDGER};
+use super::folder;
+use super::json::{self, Facts, Place};
+use super::mirror::{Mirror, Template};
 use crate::boundary;
 use crate::os::fork::PerProcess;
 use crate::os::heap_library::HeapLibrary;
-use crate::os::{host, thread};
+use crate::os::{host, limits, thread};
+use crate::sync::lock;
 
-/// What a report says besides the counts. It outlasts the transport.
+/// A remedy, where the cause has several.
+pub const ASK_DOCTOR: &str = "Run `xpshm doctor` where the ranks run, for the remedy.";
+
+/// It outlasts the transport.
 #[derive(Default)]
-pub struct Report {
-    folder: OnceLock<PathBuf>,
-    /// The XPMEM back end in use.
-    pub variant: OnceLock<&'static str>,
-    /// The release of the UCX that uses the transport.
-    pub ucx: OnceLock<String>,
-    /// The shared heap, or why it was declined, if it was asked for.
-    pub heap: OnceLock<Result<HeapLibrary, &'static str>>,
+struct Report {
+    path: Option<PathBuf>,
+    facts: Facts,
+}
+
+static REPORT: PerProcess<Mutex<Report>> = PerProcess::new();
+
+/// Starts the report, before any counters are opened. Only the first call counts.
+pub fn start(folder: &Path, xpmem: Option<&Result<Xpmem, Unusable>>) {
+    static HOOKED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn at_exit() {
+        boundary::catch(finish, || ());
+    }
+    let mut report = lock(REPORT.get());
+    if report.path.is_some() {
+        return;
+    }
+    // Pids repeat across nodes and containers.
+    let name = format!("xpshm-{}-{:016x}.json", std::process::id(), host::random());
+    report.path = Some(folder::pinned(folder).join(name));
+    report.facts.place = Place::of_process();
+    match xpmem {
+        Some(Ok(xpmem)) => report.facts.variant = Some(xpmem.variant().name()),
+        Some(Err(cause)) => {
+            let obstacle = (cause.to_string(), cause.remedy());
+            report.facts.obstacles.insert(Counter::Xpmem, obstacle);
+        }
+        None => {}
+    }
+    lock(LEDGER.get()).is_reported = true;
+    report.refresh();
+    if !HOOKED.swap(true, Relaxed) {
+        thread::at_exit(at_exit);
+    }
+}
+
+/// Notes the release of the UCX that uses the transport.
+pub fn note_ucx(minor: impl Display) {
+    let mut report = lock(REPORT.get());
+    if report.facts.ucx.is_none() {
+        report.facts.ucx = Some(format!("1.{minor}"));
+        report.refresh();
+    }
+}
+
+/// Notes the shared heap, or why it declined.
+pub fn note_heap(heap: Result<HeapLibrary, &'static str>) {
+    let mut report = lock(REPORT.get());
+    if report.facts.heap.is_none() {
+        report.facts.heap = Some(heap);
+        report.refresh();
+    }
+}
+
+/// Notes what closed a path, towards one peer or all. `cause` can follow "because".
+#[cold]
+pub fn note_obstacle(path: Counter, cause: impl Display, remedy: &str) {
+    let mut report = lock(REPORT.get());
+    if report.path.is_some() && !report.facts.obstacles.contains_key(&path) {
+        (report.facts.obstacles).insert(path, (cause.to_string(), remedy.into()));
+        report.refresh();
+    }
+}
+
+fn finish() {
+    let mut report = lock(REPORT.get());
+    report.facts.finished = true;
+    let Some(path) = &report.path else {
+        return;
+    };
+    let counts = lock(LEDGER.get()).totals();
+    if let Err(error) = replace(path, json::render(&report.facts, &counts).as_bytes()) {
+        // A process that has become another user can still write through its mapping.
+        let mut ledger = lock(LEDGER.get());
+        ledger.publish_all();
+        if ledger.mirror.is_none() {
+            let folder = path.parent().unwrap_or(path).display();
+            let _ = writeln!(
+                io::stderr(),
+                "xpshm: cannot write to UCX_XPSHM_REPORT={folder}: {error}"
+            );
+        }
+    }
 }
 
 impl Report {
-    pub fn of_process() -> &'static Self {
-        static REPORT: PerProcess<Report> = PerProcess::new();
-        REPORT.get()
-    }
-
-    /// Has it written to `folder` at exit.
-    pub fn leave_in(&self, folder: &std::path::Path) {
-        static HOOKED: AtomicBool = AtomicBool::new(false);
-        extern "C" fn at_exit() {
-            boundary::catch(|| Report::of_process().write(), || ());
-        }
-        self.folder.get_or_init(|| folder.into());
-        if !HOOKED.swap(true, Relaxed) {
-            thread::at_exit(at_exit);
-        }
-    }
-
-    fn write(&self) {
-        let Some(folder) = self.folder.get() else {
+    /// After a failure the earlier file stays, and the write at exit gives the error.
+    fn refresh(&self) {
+        let Some(path) = self.path.as_ref().filter(|_| !self.facts.finished) else {
             return;
         };
-        let pid = std::process::id();
-        let mut report = serde_json::json!({
-            "pid": pid,
-            "ucx": self.ucx.get().map_or("none", String::as_str),
-            "variant": self.variant.get().unwrap_or(&"none"),
-            "helped_bytes": total(Counter::Helped),
-            "uncached_bytes": total(Counter::Uncached),
-            "bytes": {
-                "xpmem": total(Counter::Xpmem),
-                "memfd": total(Counter::Memfd),
-                "cma": total(Counter::Cma),
-                "queue": total(Counter::Queue),
-            },
-        });
-        if let Some(heap) = self.heap.get() {
-            let stats = heap.map(HeapLibrary::stats).unwrap_or_default();
-            report["heap"] = serde_json::json!({
-                "blocks": stats.blocks,
-                "bytes": stats.bytes,
-                "peak_bytes": stats.peak_bytes,
-                "declined_blocks": stats.declined_blocks,
-                "declined": heap.err(),
-            });
-        }
-        // Pids repeat across nodes and containers, and a reader must never see half a file.
-        let path = folder.join(format!("xpshm-{pid}-{:016x}.json", host::random()));
-        let partial = path.with_extension("partial");
-        let written = std::fs::create_dir_all(folder)
-            .and_then(|()| std::fs::write(&partial, format!("{report}\n")))
-            .and_then(|()| std::fs::rename(partial, path));
-        if let Err(error) = written {
-            let folder = folder.display();
-            eprintln!("xpshm: cannot write to UCX_XPSHM_REPORT={folder}: {error}");
+        let mut ledger = lock(LEDGER.get());
+        let template = Template::new(&ledger.totals(), |counts| json::render(&self.facts, counts));
+        if let Ok(file) = replace(path, &template.text) {
+            ledger.mirror = Mirror::new(&file, template);
         }
     }
+}
+
+/// A reader never sees half a file.
+fn replace(path: &Path, text: &[u8]) -> io::Result<File> {
+    // Going past the limit would raise SIGXFSZ.
+    if text.len() as u64 > limits::limit(Resource::RLIMIT_FSIZE) {
+        return Err(io::Error::new(
+            ErrorKind::FileTooLarge,
+            "ulimit -f is too low",
+        ));
+    }
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let partial = path.with_extension("partial");
+    let mut file = File::create_new(&partial)?;
+    let written = file
+        .write_all(text)
+        .and_then(|()| fs::rename(&partial, path));
+    if written.is_err() {
+        let _ = fs::remove_file(partial);
+    }
+    written.map(|()| file)
 }

@@ -2,3 +2,6 @@
 
 pub mod counters;
 pub mod file;
+pub mod folder;
+mod json;
+mod mirror;

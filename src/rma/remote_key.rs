@@ -15,6 +15,8 @@ use crate::peer::allocations::AllocationId;
 use crate::peer::header::SLOTS;
 use crate::peer::liveness;
 use crate::peer::remote::Peer;
+use crate::report::counters::Counter;
+use crate::report::file::{ASK_DOCTOR, note_obstacle};
 use crate::shm::layout::{Region, Shared};
 use crate::shm::mapping::Mapping;
 use crate::span::{SpanMut, covers};
@@ -86,6 +88,9 @@ impl RemoteKey {
                 Ok(mapping) => Mappable::Arena(mapping),
                 Err(malformed @ Error::Malformed(_)) => return Err(malformed),
                 Err(error) => {
+                    if peer.is_alive() && error != Error::StaleKey {
+                        note_obstacle(Counter::Memfd, error, ASK_DOCTOR);
+                    }
                     obstacle = Some(error);
                     Mappable::No
                 }

@@ -16,7 +16,7 @@ use crate::os::fork::PerProcess;
 use crate::os::heap_library::HeapLibrary;
 use crate::os::{cma, guard, membarrier, pages};
 use crate::peer::local::Local;
-use crate::report::file::Report;
+use crate::report;
 use crate::rma::context::Context;
 use crate::rma::cooperate::PutServer;
 use crate::settings::Settings;
@@ -47,6 +47,9 @@ impl Runtime {
         }
         crate::log::start(settings.log);
         let xpmem = find_xpmem(settings)?;
+        if let Some(folder) = &settings.report {
+            report::file::start(folder, Some(&xpmem));
+        }
         let context = Context::new(Local::new(settings, xpmem.ok())?);
         let put_server = Arc::new(PutServer::new(&context)?);
         let runtime = Arc::new(Self {
@@ -55,13 +58,6 @@ impl Runtime {
             context,
             heap: OnceLock::new(),
         });
-        let report = Report::of_process();
-        if let Some(xpmem) = &runtime.context.local.xpmem {
-            report.variant.get_or_init(|| xpmem.variant().name());
-        }
-        if let Some(folder) = &settings.report {
-            report.leave_in(folder);
-        }
         *current = Arc::downgrade(&runtime);
         Ok(runtime)
     }
@@ -84,7 +80,7 @@ impl Runtime {
         let start = || {
             let outcome = heap::start(&self.context);
             tracing::info!(declined = outcome.err(), "asked for the shared heap");
-            Report::of_process().heap.get_or_init(|| outcome);
+            report::file::note_heap(outcome);
             outcome.ok()
         };
         if self.local().settings.heap {

@@ -9,7 +9,8 @@ use super::config;
 use super::neighbours::Neighbours;
 use crate::error::Error;
 use crate::os::{host, limits};
-use crate::report::file::Report;
+use crate::report::counters::Counter;
+use crate::report::file as report;
 use crate::runtime::{self, Runtime};
 use crate::settings::Settings;
 
@@ -73,6 +74,12 @@ impl Plugin {
         let has_choice = self.neighbours().can_replace_us && Runtime::current().is_none();
         if let Some(limit) = has_choice.then(limits::too_tight).flatten() {
             tracing::warn!("stepping aside: {limit} leaves too little room");
+            if let Some(folder) = &settings.report {
+                report::note_ucx(self.libuct.release.minor);
+                report::start(folder, None);
+                let cause = format_args!("{limit} leaves too little room");
+                report::note_obstacle(Counter::Queue, cause, "Raise that limit.");
+            }
             return Ok(None);
         }
         let xpmem = runtime::find_xpmem(settings).map_err(|error| {
@@ -97,17 +104,18 @@ impl Plugin {
 
     pub fn start(&self) -> Result<Arc<Runtime>, Status> {
         let settings = Some(self.settings()?).filter(|settings| settings.enable);
+        report::note_ucx(self.libuct.release.minor);
         let runtime = Runtime::start(settings.ok_or(Status::NO_DEVICE)?).map_err(|error| {
             self.explain_absence(error);
             Status::NO_DEVICE
         })?;
-        let release = || format!("1.{}", self.libuct.release.minor);
-        Report::of_process().ucx.get_or_init(release);
         Ok(runtime)
     }
 
     /// A failed set-up is an error only if no other transport can take our place.
     pub fn explain_absence(&self, error: Error) {
+        let cause = format_args!("the plugin could not be set up: {error}");
+        report::note_obstacle(Counter::Queue, cause, report::ASK_DOCTOR);
         if self.neighbours().can_replace_us {
             tracing::warn!(%error, "stepping aside");
         } else {

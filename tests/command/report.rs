@@ -103,6 +103,30 @@ fn advice_follows_from_the_counts() {
 }
 
 #[test]
+fn advice_on_the_heap_follows_what_it_did() {
+    let rows = [
+        (
+            json!({"declined": "overcommit is strict"}),
+            "was off because overcommit is strict",
+        ),
+        (
+            json!({"bytes": MIB, "declined_blocks": 3}),
+            "declined 3 blocks",
+        ),
+        (
+            json!({"bytes": MIB, "declined": null}),
+            "The shared heap served 1.00 MiB",
+        ),
+    ];
+    for (heap, words) in rows {
+        let mut report = rank(0, MIB, 0);
+        report["heap"] = heap;
+        let text = as_text(&user_with([report]));
+        assert!(text.contains(words) && !text.contains("--heap"), "{text}");
+    }
+}
+
+#[test]
 fn a_folder_without_reports_is_an_error() {
     let user = User::new();
     let error = || {

@@ -9,9 +9,9 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::launchers::checked_program;
-use crate::support::{Job, Mpi, Outcome, each};
-use crate::{User, XPSHM};
+use crate::launchers::{checked_program, on_two_nodes};
+use crate::support::{Fixture, Job, Mpi, Outcome, each};
+use crate::{User, XPSHM, source};
 
 const SUMMARY: [&str; 4] = [XPSHM, "run", "--summary", "--"];
 const NO_FOLDER: [&str; 3] = ["env", "-u", "UCX_XPSHM_REPORT"];
@@ -33,17 +33,27 @@ fn assert_one_summary(outcome: &Outcome, processes: usize) {
 }
 
 #[test]
-fn sums_up_once_and_leaves_no_file() {
+fn sums_up_once_on_either_side_of_the_launcher_and_leaves_no_file() {
     each([Mpi::OpenMpi, Mpi::Mpich, Mpi::CondaOpenMpi], |&mpi| {
         let before = mpi.permit(Job::new("env")).args(NO_FOLDER).args(SUMMARY);
         let before = before.arg(mpi.mpirun()).args(["-n", "2"]);
-        for job in [before.clone(), before.env("UCX_TLS", "sm,self")] {
+        for job in [before, mpi.launch(2).args(NO_FOLDER).args(SUMMARY)] {
             let user = User::new();
             let job = job.env("XDG_CACHE_HOME", user.path(""));
             assert_one_summary(&job.arg(checked_program(mpi)).run(), 2);
             assert_eq!(fs::read_dir(user.path("xpshm/reports")).unwrap().count(), 0);
         }
     });
+}
+
+#[test]
+fn sees_the_ranks_of_another_node() {
+    let (user, mpi) = (User::new(), Mpi::OpenMpi);
+    let ring = mpi.build(Fixture::new("ring", &[]).flags([source("examples/c/ring.c")]));
+    let cache = format!("XDG_CACHE_HOME={}", user.path("").display());
+    let job = on_two_nodes(mpi, "node-a:2,node-b:2", 4).args(NO_FOLDER);
+    let job = job.arg(cache).args(SUMMARY).arg(ring);
+    assert_one_summary(&job.run(), 4);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The files that `UCX_XPSHM_REPORT` asks for.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -14,6 +15,19 @@ pub struct Report {
     pub helped_bytes: u64,
     pub uncached_bytes: u64,
     pub bytes: Bytes,
+    pub rank: Option<u32>,
+    pub job_ranks: Option<u32>,
+    pub host: String,
+    pub finished: bool,
+    pub reasons: BTreeMap<String, serde_json::Value>,
+    pub sizes: Vec<Bucket>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Bucket {
+    pub from: u64,
+    pub messages: u64,
+    pub bytes: u64,
 }
 
 /// Bytes by the path that carried them.

@@ -5,6 +5,7 @@ mod held;
 mod one_sided;
 mod receive;
 mod send;
+mod sizes;
 mod state;
 mod transport;
 

@@ -40,7 +40,9 @@ fn direct(rkey: &Rkey, remote: u64, len: usize, right: u32) -> Option<SpanMut<'_
 
 #[inline(always)]
 fn count_direct(ep: &Ep<Am>, len: usize) {
-    ep.iface().state.access.counters.add(Counter::Memfd, len);
+    let counters = &ep.iface().state.access.counters;
+    counters.add(Counter::Memfd, len);
+    counters.add_message(len);
 }
 
 /// Returns whether it is done.
@@ -62,6 +64,7 @@ fn copy(ep: &Ep<Am>, rkey: Rkey, local: Buffer, remote: u64) -> Result<(), Statu
         return Ok(());
     }
     let access = &ep.iface().state.access;
+    access.counters.add_message(local.len());
     (access.copy_alone(rkey.get()?, Transfer { local, remote }))
         .map_err(|error| ep.status_of(error))
 }
@@ -217,6 +220,7 @@ fn atomic_indirectly<W: Word>(
     operand: W,
 ) -> Result<W, Status> {
     ep.iface().trace_access(&operation, size_of::<W>(), remote);
+    (ep.iface().state.access.counters).add_message(size_of::<W>());
     let old = ep.iface().state.access.atomic(
         rkey.get()?,
         (remote, size_of::<W>()),

@@ -1,9 +1,11 @@
 //! Sending active messages.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
 
 use super::held::Then;
+use super::sizes;
 use super::state::{Am, BUFFERED, Connection, TICKETED};
 use crate::am::{Contents, MAX_INLINE, MAX_PAYLOAD, Parts, SendParams};
 use crate::cpu::copy::copy;
@@ -264,7 +266,12 @@ unsafe extern "C" fn am_zcopy(
     status(|| {
         let params = params_for(id | BUFFERED, parts.clone());
         check(ep, id, params.capacity, MAX_PAYLOAD)?;
+        let counters = &ep.iface().state.access.counters;
+        let fragment = sizes::Fragment::of(counters, id, params.capacity, parts.clone());
         let sent = send(ep, params, Parts(parts), notice);
+        if let (Some(fragment), Ok(_)) = (fragment, sent) {
+            fragment.count(counters);
+        }
         check_peer_if_asked(ep, flags);
         match sent? {
             (_, true) => Err(Status::INPROGRESS),
@@ -337,9 +344,12 @@ unsafe extern "C" fn am_bcopy(
     argument: *mut c_void,
     flags: c_uint,
 ) -> isize {
+    let (counters, fragment) = (&ep.iface().state.access.counters, Cell::new(None));
     let pack = |buffer: SpanMut| {
         // SAFETY: the callback writes at most `max_bcopy` bytes.
-        unsafe { pack(buffer.part(0, MAX_BCOPY).as_ptr().cast(), argument) }
+        let len = unsafe { pack(buffer.part(0, MAX_BCOPY).as_ptr().cast(), argument) };
+        fragment.set(sizes::Fragment::of(counters, id, len, [*buffer]));
+        len
     };
     let params = SendParams {
         am_id: id | BUFFERED,
@@ -357,6 +367,9 @@ unsafe extern "C" fn am_bcopy(
                 len: None,
             };
             let sent = send(ep, params, contents, None).map(|(len, _)| len);
+            if let (Some(fragment), Ok(_)) = (fragment.get(), sent) {
+                fragment.count(counters);
+            }
             match sent {
                 Ok(LONG_PACK_BYTES..) => likely_long.set(LONG_PACK_MESSAGES),
                 Ok(_) if quirks::carries_data(id) => {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::descriptors::Descriptors;
 use super::held::Held;
+use super::sizes;
 use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender};
 use crate::cpu::tuning::{ROOM_LOOK_POLLS, STARVED_REFUSALS};
 use crate::error::{Error, Result};
@@ -115,11 +116,15 @@ impl Ep<Am> {
         contents: impl Contents,
     ) -> std::result::Result<usize, Status> {
         let state = &self.iface().state;
+        let id = params.am_id & !(BUFFERED | TICKETED);
         let sent = (connection
             .sender
             .send(&state.receiver.traffic, params, contents))
         .map_err(|Full| self.note_refusal(connection))?;
         state.access.counters.add(Counter::Queue, sent.len);
+        if state.access.counters.is_reported {
+            sizes::count_whole(&state.access.counters, id, sent.len);
+        }
         if sent.non_temporal {
             state.access.counters.add(Counter::Uncached, sent.len);
         }

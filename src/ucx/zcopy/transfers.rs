@@ -61,6 +61,7 @@ fn transfer<const SAFE: bool>(
         &ep.state.initiator,
     );
     key.covers(remote, total, direction.right())?;
+    access.counters.add_message(total);
     // Parts too small to share go in one call.
     let joined_below = match initiator.leaves_to_owner(key, direction) {
         true => 0,
@@ -120,6 +121,7 @@ pub unsafe extern "C" fn sgl<const SAFE: bool, const PUTS: bool>(
             if local.len() > 0 {
                 let key = rkey.get()?;
                 key.covers(remote, local.len(), local.direction().right())?;
+                (ep.iface().state.helper.access.counters).add_message(local.len());
                 items.push((key, Transfer { local, remote }));
             }
         }

@@ -55,10 +55,16 @@ fn heap(totals: &Totals) -> Vec<String> {
     }
     let finding = format!("{:.0}% of the bytes went by cma", 100.0 * totals.share(cma));
     vec![match heap.declined.keys().next() {
-        Some(cause) => format!("{finding}. The shared heap declined blocks, because {cause}."),
+        Some(cause) => {
+            format!("{finding}. The shared heap would be faster, but was off because {cause}.")
+        }
         None if heap.processes == 0 => format!(
             "{finding}, which is slower than a mapped copy. Turn on the shared heap, with \
              `xpshm run --heap` or UCX_XPSHM_HEAP=y, so that peers can map large malloc blocks."
+        ),
+        None if heap.declined_blocks > 0 => format!(
+            "{finding}, and the shared heap declined {} blocks. Raise UCX_XPSHM_HEAP_MAX.",
+            heap.declined_blocks
         ),
         None => format!(
             "{finding}, though the shared heap was on. It serves only large malloc blocks, and no \
@@ -83,12 +89,12 @@ fn obstacles(totals: &Totals) -> Vec<String> {
             "xpmem" => sum([totals.bytes.cma, queued]),
             _ => queued,
         };
-        if let Some(remedy) = &shared.reason.remedy
+        if let Some(why) = shared.reason.with_remedy()
             && is_notable(totals, would_take)
         {
-            let (path, cause) = (shared.path.replace("xpmem", "XPMEM"), &shared.reason.cause);
+            let path = shared.path.replace("xpmem", "XPMEM");
             advice.push(format!(
-                "{path} was refused in {} of {} processes, because {cause}. {remedy}",
+                "{path} was refused in {} of {} processes, because {why}",
                 shared.processes, totals.processes
             ));
         }

@@ -107,6 +107,10 @@ pub fn why_nothing(job: &Job, summary: &Summary) -> Option<String> {
     if totals.bytes.total() > 0 {
         return None;
     }
+    let mut stepped_aside = totals.reasons.iter().filter(|it| it.path == "queue");
+    if let Some(why) = stepped_aside.find_map(|it| it.reason.with_remedy()) {
+        return Some(why);
+    }
     Some(match (left_out::why(job), totals.processes) {
         (Some(why), _) => why.to_string(),
         (None, 0) => {

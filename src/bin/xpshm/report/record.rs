@@ -55,11 +55,13 @@ pub struct Reason {
     pub remedy: Option<String>,
 }
 
+/// The shared heap, where it was asked for.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Heap {
-    pub on: bool,
-    pub served_bytes: u64,
+    pub bytes: u64,
+    pub declined_blocks: u64,
+    /// Why it served nothing.
     pub declined: Option<String>,
 }
 
@@ -92,6 +94,13 @@ impl Bytes {
             cma: total(|it| it.cma),
             queue: total(|it| it.queue),
         }
+    }
+}
+
+impl Reason {
+    /// A clause that can follow "because", and a sentence.
+    pub fn with_remedy(&self) -> Option<String> {
+        Some(format!("{}. {}", self.cause, self.remedy.as_ref()?))
     }
 }
 

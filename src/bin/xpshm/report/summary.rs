@@ -112,9 +112,15 @@ impl Summary {
                 "Peers copied {share} of the bytes for each other's transfers."
             ));
         }
-        if totals.heap.processes > 0 {
-            let served = HumanBytes(totals.heap.served_bytes);
+        if totals.heap.bytes > 0 {
+            let served = HumanBytes(totals.heap.bytes);
             notes.push(format!("The shared heap served {served}."));
+        }
+        for (cause, &processes) in &totals.heap.declined {
+            let who = counted(processes, "process", "processes");
+            notes.push(format!(
+                "The shared heap was off in {who}, because {cause}."
+            ));
         }
         if totals.unfinished > 0 {
             let who = counted(totals.unfinished, "process", "processes");

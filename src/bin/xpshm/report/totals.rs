@@ -41,7 +41,8 @@ pub struct SharedReason {
 pub struct HeapTotals {
     /// How many processes had it on.
     pub processes: usize,
-    pub served_bytes: u64,
+    pub bytes: u64,
+    pub declined_blocks: u64,
     /// How many processes gave each reason.
     pub declined: BTreeMap<String, usize>,
 }
@@ -71,8 +72,9 @@ impl Totals {
             sizes: histogram(records),
             reasons: reasons.into_iter().map(shared).collect(),
             heap: HeapTotals {
-                processes: heaps().filter(|heap| heap.on).count(),
-                served_bytes: sum(heaps().map(|heap| heap.served_bytes)),
+                processes: heaps().filter(|heap| heap.declined.is_none()).count(),
+                bytes: sum(heaps().map(|heap| heap.bytes)),
+                declined_blocks: sum(heaps().map(|heap| heap.declined_blocks)),
                 declined: tally(heaps().filter_map(|heap| heap.declined.clone())),
             },
         }
