@@ -44,7 +44,9 @@ fn check_statistics(row: &Value, against: &[Value]) {
         let pairs = samples(name).zip(samples("xpshm"));
         let ratio = median(pairs.map(|(theirs, ours)| theirs / ours).collect());
         assert_near(&row["ratios"][name]["median"], ratio);
-        worst = worst.min(ratio);
+        if name != "heap" {
+            worst = worst.min(ratio);
+        }
     }
     assert_near(&row["ratio"], worst);
 }
@@ -54,7 +56,7 @@ fn every_case_runs_through_the_plugin() {
     let job = bench(Mpi::OpenMpi, "all", "13,300k").args(["--peers", "1,6"]);
     let job = job.args(["--crowd", "5", "--json", "--ucx"]);
     let found = json(&job.arg(Ucx(20).prefix()).run());
-    assert_eq!(list(&found["cases"]).len(), 24);
+    assert_eq!(list(&found["cases"]).len(), 27);
     for case in list(&found["cases"]) {
         assert_eq!(case["status"], "ok", "{case}");
         let ucx = if case["name"] == "slices" {
@@ -137,6 +139,7 @@ fn each_mpi_is_timed_beside_its_own_shared_memory() {
             "vs ucx",
             own,
             "mean vs fastest",
+            "heap vs fastest",
             "variant none; path cma",
         ] {
             assert!(outcome.stdout.contains(text), "no `{text}`: {outcome}");
@@ -243,7 +246,7 @@ fn an_interrupted_run_leaves_no_process_and_no_file() {
     let script = r#"
         ranks() { grep -lx mpi_rank /proc/[0-9]*/comm 2>/dev/null | wc -l; }
         "$0" bench --mpi mpirun.openmpi --cases latency --rounds 100000 & bench=$!
-        until [ "$(ranks)" = 6 ]; do sleep 0.05; done
+        until [ "$(ranks)" = 8 ]; do sleep 0.05; done
         kill $bench
         wait $bench
         until [ "$(ranks)" = 0 ]; do sleep 0.05; done"#;

@@ -15,6 +15,8 @@ pub enum Setup {
     MpiCrowd,
     /// At least three MPI senders, and one receiver.
     MpiFanIn,
+    /// Two MPI ranks with the shared heap, against two without.
+    Allocator,
     /// Two UCP workers.
     UcpPair,
     /// The same, one of them with idle peers.
@@ -102,7 +104,7 @@ const LARGE: &[usize] = &[64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M];
 const SMALL: &[usize] = &[8, 64, 400, 4 * K];
 
 #[rustfmt::skip]
-pub static CASES: [Case; 24] = [
+pub static CASES: [Case; 27] = [
     case("latency", "MPI ping-pong, reused malloc buffers", Setup::MpiPair, &["pingpong"],
         &[8, 32, 128, 512, 2 * K, 8 * K, 32 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M]),
     case("rewrite", "MPI ping-pong, sender rewrites and receiver reads", Setup::MpiPair, &["rewrite"],
@@ -147,6 +149,12 @@ pub static CASES: [Case; 24] = [
         &[8]).one_size(),
     case("slices", "5,000 unsorted slices of an array in one call", Setup::Slices, &crate::ranks::slices::OPERATIONS,
         &[256]).one_size(),
+    case("compute", "Adding arrays in the shared heap, against malloc's", Setup::Allocator, &["add"],
+        &[256 * K, 8 * M, 64 * M]),
+    case("transpose", "Transposing an array in the shared heap, against malloc's", Setup::Allocator, &["transpose"],
+        &[256 * K, 8 * M, 64 * M]),
+    case("allocate", "Allocating, touching and freeing in the shared heap, against malloc", Setup::Allocator, &["allocate"],
+        &[64, 64 * K, M, 16 * M, 48 * M]),
     case("ceiling", "MPI ping-pong against bare process_vm_* copies", Setup::MpiCeiling, &["pingpong"],
         LARGE).on_request(),
     case("mapped-ceiling", "UCP ping-pong on allocated buffers against bare copies", Setup::UcpCeiling, &["pingpong"],

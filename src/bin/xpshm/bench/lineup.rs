@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::args::Args;
 use super::cases::Setup;
-use super::rows::{Cost, Role, STOCK, SUBJECT};
+use super::rows::{Cost, HEAP, Role, STOCK, SUBJECT};
 use super::tools::{Flavour, Placement, Tools};
 use crate::ranks::footprint::Footprint;
 use crate::ranks::job::Job;
@@ -89,8 +89,16 @@ pub fn contenders(
     };
     let rival = |name, settings| contender(name, Role::Rival, settings);
     let plugin = Settings::plugin().and(&shared).and(&args.env);
+    let with_heap = plugin.clone().and(["UCX_XPSHM_HEAP=y"]);
+    let plugin = match setup {
+        Setup::Allocator => with_heap.clone(),
+        _ => plugin,
+    };
     let mut all = vec![contender(SUBJECT, Role::Subject, plugin.clone())];
-    if !matches!(setup, Setup::MpiCeiling | Setup::UcpCeiling | Setup::Slices) {
+    if !matches!(
+        setup,
+        Setup::MpiCeiling | Setup::UcpCeiling | Setup::Slices | Setup::Allocator
+    ) {
         all.push(rival(
             STOCK,
             Settings::default().and(&shared).and(forced.iter().copied()),
@@ -101,6 +109,7 @@ pub fn contenders(
             Flavour::OpenMpi => rival("ob1", Settings::default().and(OPEN_MPI_ALONE)),
             Flavour::Hydra => rival("mpich", Settings::default().and(["MPIR_CVAR_NOLOCAL=0"])),
         }),
+        Setup::Allocator => all.push(rival("malloc", plugin.clone().and(["UCX_XPSHM_HEAP=n"]))),
         Setup::Perftest => all.push(Contender {
             program: Program::Perftest { test: "ucp_put_bw" },
             ..rival("put-posix", posix_alone())
@@ -117,6 +126,10 @@ pub fn contenders(
             ..rival("syscalls", Settings::default())
         }),
         _ => {}
+    }
+    // A crowd sends small messages, and is slow to start.
+    if setup.has_mpi_rivals() && setup != Setup::MpiCrowd {
+        all.push(contender(HEAP, Role::Alternative, with_heap));
     }
     for (number, changes) in (1..).zip(&args.versus) {
         let settings = plugin.clone().and(changes);
@@ -154,7 +167,7 @@ fn program(setup: Setup, idle_peers: usize, args: &Args) -> Result<Program> {
         blocks,
     };
     Ok(match setup {
-        Setup::MpiPair | Setup::MpiCeiling => mpi(2, 2),
+        Setup::MpiPair | Setup::MpiCeiling | Setup::Allocator => mpi(2, 2),
         Setup::MpiGroup => mpi(args.ranks, args.ranks),
         Setup::MpiOversubscribed => mpi(2 * cores, 1),
         Setup::MpiCrowd => mpi(args.crowd, 1),

@@ -243,6 +243,46 @@ static long vector(long iterations) {
     return 2 * iterations;
 }
 
+/* Like NumPy, asks for huge pages for a large array. */
+static uint64_t *as_array(void *box) {
+    size_t skipped = -(uintptr_t)box % sysconf(_SC_PAGESIZE);
+    if (size >= 4 << 20) madvise((char *)box + skipped, size - skipped, MADV_HUGEPAGE);
+    return box;
+}
+
+static void fill_arrays(void) {
+    memset(as_array(outbox), 1, size);
+    memset(as_array(inbox), 2, size);
+}
+
+/* These three send nothing. They time the memory that malloc gives. */
+
+static long add(long iterations) {
+    uint64_t *from = (uint64_t *)outbox, *to = (uint64_t *)inbox;
+    for (long i = 0, count = size / 8; i < iterations; i++)
+        for (long at = 0; at < count; at++) to[at] += from[at];
+    return iterations;
+}
+
+static long transpose(long iterations) {
+    uint64_t *from = (uint64_t *)outbox, *to = (uint64_t *)inbox;
+    long side = 0;
+    while ((side + 1) * (side + 1) <= size / 8) side++;
+    for (long i = 0; i < iterations; i++)
+        for (long row = 0; row < side; row++)
+            for (long column = 0; column < side; column++) to[row * side + column] += from[column * side + row];
+    return iterations;
+}
+
+static long allocate_and_free(long iterations) {
+    for (long i = 0; i < iterations; i++) {
+        volatile char *block = allocate(size);
+        for (int at = 0; at < size; at += 4096) block[at] = 1;
+        free((char *)block);
+    }
+    return iterations;
+}
+
 static void fill_first(void) { fill(0, first_word(rank, 0)); }
 
 static void fill_all(void) {
@@ -309,6 +349,9 @@ static const struct operation {
     {"bcast", bcast, 1, fill_first, check_root},
     {"alltoallw", alltoallw, ONE_FOR_EACH_RANK, fill_all, check_transposed},
     {"vector", vector, 2, fill_first, check_peer},
+    {"add", add, 1, fill_arrays, check_afresh},
+    {"transpose", transpose, 1, fill_arrays, check_afresh},
+    {"allocate", allocate_and_free, 1, fill_nothing, check_afresh},
 };
 
 static const struct operation *find(const char *name) {

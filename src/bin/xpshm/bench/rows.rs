@@ -12,6 +12,8 @@ use crate::ranks::units::size_text;
 
 pub const SUBJECT: &str = "xpshm";
 pub const STOCK: &str = "ucx";
+/// The plugin with the shared heap.
+pub const HEAP: &str = "heap";
 /// Stands for whichever rival does best in a row.
 pub const FASTEST: &str = "fastest";
 /// Fewer rounds than this at one distance get no ratios of their own.
@@ -61,6 +63,9 @@ pub struct Row {
     pub fastest: String,
     /// The ratio against that rival.
     pub ratio: f64,
+    /// The same for [`HEAP`], against the rival with which that does worst.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heap_ratio: Option<f64>,
     /// Every turn's time per message. Equal indexes are one round.
     pub samples_ns: BTreeMap<String, Vec<f64>>,
     /// Before each round, the time that a store took to reach the other core.
@@ -89,6 +94,13 @@ fn compare(times: &[Times], rounds: &[usize]) -> (BTreeMap<String, Spread>, Stri
         .min_by(|a, b| ratios[*a].median.total_cmp(&ratios[*b].median))
         .unwrap_or(times[1].0);
     (ratios, fastest.into())
+}
+
+fn heap_ratio(times: &[Times]) -> Option<f64> {
+    let (.., heap) = times.iter().find(|(name, ..)| *name == HEAP)?;
+    let rivals = times.iter().filter(|(_, role, _)| *role == Role::Rival);
+    let ratios = rivals.map(|(.., theirs)| Spread::of_speedups(heap, theirs).median);
+    ratios.min_by(f64::total_cmp)
 }
 
 fn medians(ratios: &BTreeMap<String, Spread>, fastest: &str) -> Medians {
@@ -120,6 +132,7 @@ impl Row {
                 .map(|(name, ns)| (name.clone(), median(ns)))
                 .collect(),
             ratio: ratios[&fastest].median,
+            heap_ratio: heap_ratio(times),
             fastest,
             ratios,
             samples_ns,

@@ -1,7 +1,7 @@
 //! The results as text or as Markdown.
 
 use super::results::{CaseResult, Results, Status};
-use super::rows::{FASTEST, Medians, Row, STOCK, SUBJECT, Scale};
+use super::rows::{FASTEST, HEAP, Medians, Row, STOCK, SUBJECT, Scale};
 use super::verdict::{Score, Scores};
 use crate::ranks::grid::{self, Style};
 
@@ -100,7 +100,9 @@ fn verdict(results: &Results, style: Style) -> String {
 
 fn times(case: &CaseResult, style: Style) -> String {
     let others = &case.against;
-    let rivals = others.iter().filter(|name| !name.starts_with("alt"));
+    let rivals = others
+        .iter()
+        .filter(|name| !name.starts_with("alt") && *name != HEAP);
     let has_fastest = rivals.count() > 1;
     let has_operations = case.rows.iter().any(|row| row.point.names_operation);
     let first = if has_operations { "" } else { "size" };
@@ -109,6 +111,8 @@ fn times(case: &CaseResult, style: Style) -> String {
     heading.extend(others.iter().map(|name| format!("vs {name}")));
     heading.extend(has_fastest.then(|| "vs fastest".into()));
     heading.push("quartiles".into());
+    let has_heap = others.iter().any(|name| name == HEAP);
+    heading.extend(has_heap.then(|| "heap vs fastest".into()));
     let occurred = |at: fn(&Row) -> &Option<Medians>| case.rows.iter().any(|row| at(row).is_some());
     let mut split_against = Vec::new();
     if occurred(|row| &row.near) && occurred(|row| &row.far) {
@@ -134,6 +138,7 @@ fn times(case: &CaseResult, style: Style) -> String {
         cells.extend(has_fastest.then(|| ratio(row.ratio)));
         let spread = row.ratios[&row.fastest];
         cells.push(format!("{:.2}–{:.2}", spread.q1, spread.q3));
+        cells.extend(row.heap_ratio.map(ratio));
         for &name in &split_against {
             let halves = [&row.near, &row.far].map(|medians| match medians {
                 Some(medians) => format!("{:.2}", medians[name]),
