@@ -50,10 +50,17 @@ struct Count {
     due: AtomicU64,
 }
 
+impl Count {
+    #[inline(always)]
+    fn add(&self, amount: u64) {
+        (self.value).store(self.value.load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+}
+
 /// One interface's counts. One thread at a time adds to them, and any may read.
 #[repr(C, align(64))]
 pub struct Counters {
-    /// Without a report, sizes need not be counted.
+    /// Without a report, only the `Counter`s are kept.
     pub is_reported: bool,
     counts: [Count; COUNTS],
 }
@@ -77,13 +84,9 @@ impl Counters {
         let is_idle =
             |it: &mut Arc<Self>| it.is_reported == *is_reported && Arc::get_mut(it).is_some();
         let index = all.iter_mut().position(is_idle).unwrap_or_else(|| {
-            let count = |_| Count {
-                value: AtomicU64::new(0),
-                due: AtomicU64::new(if *is_reported { 0 } else { u64::MAX }),
-            };
             all.push(Arc::new(Self {
                 is_reported: *is_reported,
-                counts: std::array::from_fn(count),
+                counts: Default::default(),
             }));
             all.len() - 1
         });
@@ -92,7 +95,22 @@ impl Counters {
 
     #[inline]
     pub fn add(&self, counter: Counter, bytes: usize) {
-        self.add_to(counter as usize, bytes as u64);
+        self.add_and(counter, bytes, |_| ());
+    }
+
+    /// Adds, and if there is a report goes on to `more`. Without one, that costs a single test.
+    #[inline(always)]
+    pub fn add_and(&self, counter: Counter, bytes: usize, more: impl FnOnce(&Self)) {
+        #[cold]
+        #[inline(never)]
+        fn go_on(counters: &Counters, index: usize, more: impl FnOnce(&Counters)) {
+            counters.publish_if_due(index);
+            more(counters);
+        }
+        self.counts[counter as usize].add(bytes as u64);
+        if self.is_reported {
+            go_on(self, counter as usize, more);
+        }
     }
 
     /// Enters one of the program's messages or one-sided operations in the histogram.
@@ -129,10 +147,14 @@ impl Counters {
 
     #[inline]
     fn add_to(&self, index: usize, amount: u64) {
-        let count = &self.counts[index];
-        let value = count.value.load(Relaxed).wrapping_add(amount);
-        count.value.store(value, Relaxed);
-        if value > count.due.load(Relaxed) {
+        self.counts[index].add(amount);
+        self.publish_if_due(index);
+    }
+
+    #[inline]
+    fn publish_if_due(&self, index: usize) {
+        let Count { value, due } = &self.counts[index];
+        if value.load(Relaxed) > due.load(Relaxed) {
             self.publish(index);
         }
     }

@@ -18,8 +18,8 @@ use uct_xpshm::rank;
 use crate::bench::stats::Spread;
 use crate::launch::{self, Job, Variables};
 use crate::report::{self, Bytes, Collector};
-use crate::run;
 use crate::supervise::{self, Supervisor};
+use crate::{heap, run};
 
 /// With fewer pairs than this, all of them agree by chance too often: one time in four or more.
 const MIN_PAIRS_FOR_VERDICT: usize = 4;
@@ -29,6 +29,9 @@ pub struct Args {
     /// How many times to run the job each way
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..=1000))]
     pairs: u16,
+    /// Turn on the shared heap in the runs with the plugin
+    #[arg(long)]
+    heap: bool,
     /// Print JSON, and send the job's output to standard error
     #[arg(long)]
     json: bool,
@@ -124,7 +127,9 @@ struct Runner<'a> {
 impl Runner<'_> {
     fn carried(&mut self) -> Result<(f64, Bytes)> {
         let collector = Collector::new(&Job::of(&self.args.command))?;
-        let (job, variables) = run::prepare_with(&self.args.command, collector.variables())?;
+        let mut settings = collector.variables();
+        settings.extend(self.args.heap.then(heap::setting));
+        let (job, variables) = run::prepare_with(&self.args.command, settings)?;
         let seconds = self.time(variables);
         let summary = collector.finish(seconds.is_ok());
         let seconds = seconds?;

@@ -41,8 +41,7 @@ fn direct(rkey: &Rkey, remote: u64, len: usize, right: u32) -> Option<SpanMut<'_
 #[inline(always)]
 fn count_direct(ep: &Ep<Am>, len: usize) {
     let counters = &ep.iface().state.access.counters;
-    counters.add(Counter::Memfd, len);
-    counters.add_message(len);
+    counters.add_and(Counter::Memfd, len, move |it| it.add_message(len));
 }
 
 /// Returns whether it is done.

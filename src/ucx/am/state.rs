@@ -121,12 +121,12 @@ impl Ep<Am> {
             .sender
             .send(&state.receiver.traffic, params, contents))
         .map_err(|Full| self.note_refusal(connection))?;
-        state.access.counters.add(Counter::Queue, sent.len);
-        if state.access.counters.is_reported {
-            sizes::count_whole(&state.access.counters, id, sent.len);
-        }
+        let (counters, len) = (&state.access.counters, sent.len);
+        counters.add_and(Counter::Queue, len, move |it| {
+            sizes::count_whole(it, id, len)
+        });
         if sent.non_temporal {
-            state.access.counters.add(Counter::Uncached, sent.len);
+            counters.add(Counter::Uncached, len);
         }
         if sent.must_wake {
             connection.peer.wake(self.address.offset);
