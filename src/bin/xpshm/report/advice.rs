@@ -63,12 +63,13 @@ fn heap(totals: &Totals) -> Vec<String> {
              `xpshm run --heap` or UCX_XPSHM_HEAP=y, so that peers can map large malloc blocks."
         ),
         None if heap.declined_blocks > 0 => format!(
-            "{finding}, and the shared heap declined {} blocks. Raise UCX_XPSHM_HEAP_MAX.",
+            "{finding}, and the shared heap declined {} blocks. If its budget was spent, \
+             raise UCX_XPSHM_HEAP_MAX.",
             heap.declined_blocks
         ),
         None => format!(
-            "{finding}, though the shared heap was on. It serves only large malloc blocks, and no \
-             buffer on the stack, in static data or from mmap."
+            "{finding}, though the shared heap was on. It serves only large blocks that malloc \
+             gives after MPI_Init, so allocate the buffers of messages then."
         ),
     }]
 }
