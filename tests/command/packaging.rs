@@ -8,10 +8,15 @@ use crate::launchers::checked_program;
 use crate::support::{Job, Mpi, Ucx, plugin, prefix};
 use crate::{User, assert_carried, source, stdout};
 
-fn quick(program: impl AsRef<Path>, target: &Path) -> Command {
+/// The builds share what they can.
+fn target() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("packaging")
+}
+
+fn quick(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     command
-        .env("CARGO_TARGET_DIR", target)
+        .env("CARGO_TARGET_DIR", target())
         .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
         .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16");
     command
@@ -35,13 +40,13 @@ fn snapshot(user: &User) -> PathBuf {
 }
 
 /// Unpacks the workspace's crates, and returns the arguments that install from them alone.
-fn packaged_crates(user: &User, target: &Path) -> Vec<String> {
-    let mut package = quick(env!("CARGO"), target);
+fn packaged_crates(user: &User) -> Vec<String> {
+    let mut package = quick(env!("CARGO"));
     package.args(["package", "--workspace", "--no-verify", "--allow-dirty"]);
     stdout(package.current_dir(source("")));
     let unpack = |name: &str| {
         let folder = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
-        let archive = target.join(format!("package/{folder}.crate"));
+        let archive = target().join(format!("package/{folder}.crate"));
         stdout(user.command("tar").arg("-xf").arg(archive));
         user.path(&folder).display().to_string()
     };
@@ -52,9 +57,13 @@ fn packaged_crates(user: &User, target: &Path) -> Vec<String> {
         .collect()
 }
 
+/// The job has mounts of its own, and an empty one hides the build folder.
 fn assert_runs_a_job(user: &User, xpshm: &Path) {
     let mpi = Mpi::OpenMpi;
-    let job = mpi.launch(2).env("XDG_CACHE_HOME", user.path("cache"));
+    let hide = r#"mount -t tmpfs none "$0" && exec "$@""#;
+    let job = mpi.permit(Job::new("sh").args(["-c", hide]).arg(target()));
+    let job = job.env("XDG_CACHE_HOME", user.path("cache"));
+    let job = job.arg(mpi.mpirun()).args(["-n", "2"]);
     let job = job.arg(xpshm).arg("run").arg(checked_program(mpi));
     assert_carried(&job.run(), 2);
 }
@@ -100,21 +109,19 @@ fn the_plugin_holds_nothing_of_the_command() {
 #[ignore = "builds the project again"]
 fn packaging_by_cargo_install_needs_no_build_folder() {
     let user = User::new();
-    let target = user.path("target");
     let url = format!("file://{}", snapshot(&user).display());
     let from_git = ["--locked", "--git", &url, "xpshm"].map(String::from);
     let ways = [
         ("from-git", from_git.to_vec()),
-        ("from-crates", packaged_crates(&user, &target)),
+        ("from-crates", packaged_crates(&user)),
     ];
     for (root, arguments) in &ways {
-        let mut cargo = quick(env!("CARGO"), &target);
+        let mut cargo = quick(env!("CARGO"));
         cargo
             .current_dir(user.path(""))
             .args(["install", "--root", root]);
         stdout(cargo.args(arguments));
     }
-    fs::remove_dir_all(target).unwrap();
     for (root, _) in ways {
         assert_runs_a_job(&user, &user.path(root).join("bin/xpshm"));
     }
@@ -124,8 +131,7 @@ fn packaging_by_cargo_install_needs_no_build_folder() {
 #[ignore = "builds the project again"]
 fn packaging_as_an_archive_and_a_wheel_runs_on_glibc_2_28() {
     let user = User::new();
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("archive");
-    let archive = stdout(quick(source("ci/release"), &target).arg(user.path("")));
+    let archive = stdout(quick(source("ci/release")).arg(user.path("")));
     stdout(
         user.command("tar")
             .args(["--strip-components=1", "-xf", archive.trim_end()]),
@@ -200,15 +206,14 @@ fn packaging_as_a_dependency_of_a_rust_program() {
         user.write(file, &text.replace(r#""../..""#, &checkout));
     }
     fs::copy(source("Cargo.lock"), user.path("Cargo.lock")).unwrap();
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dependent");
-    let mut cargo = quick(env!("CARGO"), &target);
+    let mut cargo = quick(env!("CARGO"));
     stdout(
         cargo
             .current_dir(user.path(""))
             .args(["build", "--release"]),
     );
 
-    let job = Mpi::OpenMpi.launch(2).arg(target.join("release/ring"));
+    let job = Mpi::OpenMpi.launch(2).arg(target().join("release/ring"));
     assert_carried(&job.clone().run(), 2);
     let left_out = job.env("UCX_XPSHM_VARIANT", "hpe").try_run();
     assert!(left_out.output().contains("no hpe back end"), "{left_out}");
