@@ -4,7 +4,6 @@ mod support;
 
 use std::fs;
 
-use nix::unistd::geteuid;
 use support::cases::{self, run_quietly, ucp, ucp_on, uct};
 use support::{Job, Library, Route, Ucx, each, is_in_nodes_ipc_namespace, vm};
 
@@ -125,10 +124,9 @@ fn an_ipc_namespace_is_enough() {
 }
 
 #[test]
-fn containers_in_the_nodes_ipc_namespace_need_no_setting() {
-    if !is_in_nodes_ipc_namespace() {
-        return eprintln!("skipped: the tests have an IPC namespace of their own");
-    }
+#[ignore = "needs the node's own IPC namespace"]
+fn node_ipc_containers_need_no_setting() {
+    assert!(is_in_nodes_ipc_namespace());
     // Each rank makes its own network namespace.
     takes(
         Route::Queue,
@@ -164,10 +162,8 @@ fn where_no_memory_can_be_shared_the_peer_is_unreachable() {
 }
 
 #[test]
-fn another_user_is_refused() {
-    if !geteuid().is_root() {
-        return eprintln!("skipped: only root can become another user");
-    }
+#[ignore = "needs root"]
+fn root_becomes_another_user_and_is_refused() {
     each(Route::HOST_ZERO_COPY, |route| {
         each(["n", "y"], |sysv| {
             let job = uct("another_user 0:confine=nobody").env("UCX_XPSHM_SYSV", sysv);

@@ -1,7 +1,7 @@
 //! Holds `sys` and the release table against UCX's real headers, as bindgen reads them.
 //!
 //! Packages have only the public headers. To check the internal ones too, set `XPSHM_UCX_SOURCES`
-//! to a folder of source trees named `ucx-1.13` and so on.
+//! to a folder of source trees named `ucx-1.13` and so on, and run `ci/test sources`.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -446,10 +446,10 @@ fn the_public_headers_of_each_release_agree() {
 }
 
 #[test]
-fn the_internal_headers_of_each_release_agree() {
-    let Some(sources) = std::env::var_os("XPSHM_UCX_SOURCES").map(PathBuf::from) else {
-        return eprintln!("skipped: XPSHM_UCX_SOURCES names no folder of UCX's sources");
-    };
+#[ignore = "needs UCX's sources"]
+fn sources_of_each_release_have_the_internal_headers_that_we_expect() {
+    let sources = std::env::var_os("XPSHM_UCX_SOURCES").map(PathBuf::from);
+    let sources = sources.expect("XPSHM_UCX_SOURCES names a folder of UCX's sources");
     // A source tree lacks the version header that configure makes, and any one will do.
     let generated = installed().next_back().unwrap().1.join("include");
     let check = |release: &Release| {
