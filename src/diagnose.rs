@@ -10,7 +10,7 @@ use crate::rma::key::{Key, rights};
 use crate::rma::path::Path;
 use crate::rma::registry::Registration;
 use crate::rma::remote_key::{ErrorMode, Mappable, RemoteKey};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, heap};
 use crate::settings::Settings;
 use crate::span::{Buffer, SpanMut, Transfer};
 use crate::ucx::abi::library::Library;
@@ -92,6 +92,11 @@ pub fn reach(settings: &Settings, key: &[u8]) -> Result<Reach> {
         cma: peer.cma().map(drop),
         xpmem: through_xpmem(),
     })
+}
+
+/// Starts the shared heap as the plugin would, and returns why it declines, if it does.
+pub fn try_heap(settings: &Settings) -> Result<Option<&'static str>> {
+    Ok(heap::start(&Runtime::start(settings)?.context).err())
 }
 
 /// The release of the libuct that this process has loaded, such as "1.22". The error describes one

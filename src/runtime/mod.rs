@@ -3,7 +3,7 @@
 //! Whatever uses the transport holds the runtime: a memory domain, an interface, an export or an open
 //! key. When the last of them goes, so do our thread, descriptors, shared memory and signal handlers.
 
-mod heap;
+pub mod heap;
 mod service;
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};

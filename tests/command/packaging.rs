@@ -50,7 +50,7 @@ fn packaged_crates(user: &User) -> Vec<String> {
         stdout(user.command("tar").arg("-xf").arg(archive));
         user.path(&folder).display().to_string()
     };
-    ["xpmem-shim", "xpmem-dropin", "xpshm-embed"]
+    ["xpmem-shim", "xpmem-dropin", "xpshm-embed", "xpshm-heap"]
         .map(|name| format!("--config=patch.crates-io.{name}.path={:?}", unpack(name)))
         .into_iter()
         .chain([format!("--path={}", unpack("xpshm"))])

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::XPSHM;
-use crate::support::{Job, each};
+use crate::support::{Job, Mpi, each, heap, plugin};
 
 /// The files in the `LD_PRELOAD` that `job`, an `xpshm run`, gives its command.
 fn preloaded(job: Job) -> Vec<String> {
@@ -34,6 +34,18 @@ fn it_is_preloaded_first_and_once_and_only_when_asked_for() {
 }
 
 #[test]
+fn it_reaches_another_node() {
+    let two_nodes = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cluster/two-nodes");
+    let expected = format!("{}:{}\ny\n", heap().display(), plugin().display());
+    each([Mpi::OpenMpi, Mpi::CondaOpenMpi], |mpi| {
+        let job = mpi.permit(Job::new(&two_nodes).args([XPSHM, "run", "--heap", "--"]));
+        let job = job.arg(mpi.mpirun()).args(["-host", "node-b", "-n", "1"]);
+        let outcome = job.args(["printenv", "LD_PRELOAD", "UCX_XPSHM_HEAP"]).run();
+        assert_eq!(outcome.stdout, expected, "{outcome}");
+    });
+}
+
+#[test]
 fn a_lone_command_unpacks_it_and_a_prefix_has_it() {
     let folder = tempfile::tempdir().unwrap();
     let (lone, prefix) = (folder.path().join("xpshm"), folder.path().join("prefix"));
@@ -58,15 +70,15 @@ fn a_lone_command_unpacks_it_and_a_prefix_has_it() {
 
 #[test]
 fn doctor_says_whether_it_is_on_and_would_serve() {
-    let heap = |job: Job| {
+    let finding = |job: Job| {
         let outcome = job.args(["doctor", "--json"]).run();
         serde_json::from_str::<Value>(&outcome.stdout).unwrap()["heap"].take()
     };
-    let off = heap(Job::new(XPSHM));
+    let off = finding(Job::new(XPSHM));
     assert!(off["on"] == false && off["usable"] == true, "{off}");
     let filter = r#"echo 0x31 >/proc/self/coredump_filter && exec "$@""#;
     let job = Job::new("sh").args(["-c", filter, "sh", XPSHM]);
-    let on = heap(job.env("UCX_XPSHM_HEAP", "y"));
+    let on = finding(job.env("UCX_XPSHM_HEAP", "y"));
     assert!(on["on"] == true && on["usable"] == false, "{on}");
     assert!(
         on["reason"].as_str().unwrap().contains("core dumps"),

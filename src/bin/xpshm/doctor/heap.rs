@@ -1,16 +1,16 @@
 //! Whether the shared heap is on, and whether it would serve.
 
 use std::env;
-use std::ffi::{CStr, c_char};
 
 use anyhow::Result;
-use libloading::os::unix::Library;
 use serde::Serialize;
+use uct_xpshm::diagnose;
 use uct_xpshm::settings::Settings;
 
 use super::probe::{Probe, say};
 use super::verdict::Verdict;
 use crate::heap;
+use crate::launch::{Job, ucx::Config};
 use crate::ranks::units::size_text;
 
 #[derive(Serialize)]
@@ -47,13 +47,8 @@ fn ask_library() -> Result<Option<String>> {
 }
 
 /// In a trial that has the allocator preloaded: says why it would decline.
-#[allow(unsafe_code)]
 pub fn try_library() -> Result<()> {
-    let process = Library::this();
-    // SAFETY: this is the function's signature, and it returns null or a static string.
-    let refusal = unsafe {
-        let sentence = process.get::<extern "C" fn() -> *const c_char>(b"xpshm_heap_declined")?();
-        (!sentence.is_null()).then(|| CStr::from_ptr(sentence).to_string_lossy())
-    };
-    say(&refusal)
+    say(&diagnose::try_heap(
+        &Config::read(&Job::default()).settings,
+    )?)
 }
