@@ -18,6 +18,7 @@ from typing import NamedTuple
 ROOTS = [
     "src/lib.rs",
     "src/bin/xpshm/main.rs",
+    "xpshm-heap/src/lib.rs",
     "xpmem-shim/src/lib.rs",
     "xpmem-shim/dropin/src/lib.rs",
     "xpshm-heap/src/lib.rs",

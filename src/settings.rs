@@ -12,6 +12,8 @@ use conf::{Conf, Place, before_comment};
 /// What every setting's name starts with.
 pub const PREFIX: &str = "UCX_XPSHM_";
 
+pub use crate::cpu::tuning::SwitchPoints;
+
 /// The values of all settings. They hold for the whole process.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -34,8 +36,10 @@ pub struct Settings {
     pub sysv: Option<bool>,
     /// Whether both ends share a large copy.
     pub cooperate: bool,
-    /// The smallest copy that is shared, in bytes.
-    pub cooperate_min: usize,
+    /// The smallest copy that is shared, in bytes. `None` goes by the switch points.
+    pub cooperate_min: Option<usize>,
+    /// Where rendezvous begins.
+    pub switch_points: SwitchPoints,
     /// The most XPMEM windows that an interface keeps.
     pub max_windows: usize,
     /// The most bytes that an interface's windows pin.
@@ -123,9 +127,11 @@ settings! {
         "Share memory through System V, for containers that share only an IPC namespace.";
     "COOPERATE" = "y", cooperate from flag, YES_OR_NO,
         "Let both ends of a large transfer share the copy.";
-    "COOPERATE_MIN" = "16k", cooperate_min from |text| size(text).filter(|&n| n >= 8 << 10),
-        "a size of at least 8k, such as 64k, 64KB or 1m, or inf",
+    "COOPERATE_MIN" = "auto", cooperate_min from |text| size_or_auto(text, 8 << 10),
+        "auto, a size of at least 8k, such as 64k, 64KB or 1m, or inf",
         "The smallest shared copy. Mapped memory is shared from four times this size.";
+    "SWITCH_POINTS" = "auto", switch_points from switch_points, "auto, zen, intel or ucx",
+        "Where rendezvous begins: as measured on AMD or Intel, or as with UCX's own transports.";
     "MAX_WINDOWS" = "512", max_windows from |text| count(text, 1, 16384),
         "a number from 1 to 16384",
         "The most XPMEM windows that one interface keeps attached.";
@@ -176,6 +182,11 @@ impl Setting {
 }
 
 impl Settings {
+    /// The smallest copy by `process_vm_*` that both ends share.
+    pub fn smallest_shared_copy(&self) -> usize {
+        (self.cooperate_min).unwrap_or(self.switch_points.sharing_bytes())
+    }
+
     /// The settings as the environment and `ucx.conf` give them, with no need of UCX.
     pub fn read() -> Result<Self, BadSetting> {
         let (settings, mistakes) = Self::survey(&Conf::read(None), Setting::in_env);
@@ -229,7 +240,8 @@ impl Default for Settings {
             ptracer: false,
             sysv: None,
             cooperate: false,
-            cooperate_min: 0,
+            cooperate_min: None,
+            switch_points: SwitchPoints::Ucx,
             max_windows: 0,
             max_pinned: 0,
             lanes: 0,
@@ -288,6 +300,23 @@ fn flag_or_auto(text: &str) -> Option<Option<bool>> {
     match text.to_ascii_lowercase().as_str() {
         "auto" | "try" | "" => Some(None),
         _ => flag(text).map(Some),
+    }
+}
+
+fn size_or_auto(text: &str, least: usize) -> Option<Option<usize>> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" | "" => Some(None),
+        _ => size(text).filter(|&size| size >= least).map(Some),
+    }
+}
+
+fn switch_points(text: &str) -> Option<SwitchPoints> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" | "" => Some(SwitchPoints::of_processor()),
+        "zen" => Some(SwitchPoints::Zen),
+        "intel" => Some(SwitchPoints::Intel),
+        "ucx" => Some(SwitchPoints::Ucx),
+        _ => None,
     }
 }
 
@@ -372,7 +401,10 @@ mod tests {
             "64.0k",
             "64k # why",
         ] {
-            assert_eq!(with("COOPERATE_MIN", text).unwrap().cooperate_min, 65536);
+            assert_eq!(
+                with("COOPERATE_MIN", text).unwrap().cooperate_min,
+                Some(65536)
+            );
         }
         assert_eq!(with("MAX_PINNED", "1.5g").unwrap().max_pinned, 3 << 29);
         assert_eq!(with("MAX_PINNED", "Inf").unwrap().max_pinned, usize::MAX);

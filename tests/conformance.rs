@@ -259,7 +259,7 @@ fn the_switch_to_rendezvous_is_where_the_two_were_measured_to_meet() {
         (Ucx::NEWEST, PROTOCOLS[0]),
     ];
     each(protocols, |&(ucx, protocols)| {
-        for (size, route) in [(64 << 10, Route::Queue), (160 << 10, Route::Cma)] {
+        for (size, route) in [(48 << 10, Route::Queue), (96 << 10, Route::Cma)] {
             let job = ucp_on(ucx, &format!("one_way size={size} count=20 {protocols}"));
             route.assert_carried(&run_quietly(Route::Cma.force(job)), 20 * size);
         }

@@ -147,6 +147,65 @@ fn a_message_behind_a_flood_still_arrives() {
 }
 
 #[test]
+fn a_flush_behind_a_flood_waits_for_every_send() {
+    assert!(run_quietly(ucp("flush_behind_flood")).bytes().queue >= 60_000_000);
+}
+
+#[test]
+fn progress_returns_though_each_get_starts_another() {
+    assert!(run_quietly(unhelped("chain_of_gets")).bytes().cma >= 2 * MIB);
+}
+
+#[test]
+fn rendezvous_begins_at_the_processors_switch_point() {
+    let rows = [
+        ("zen", 50_000, 60_000),
+        ("intel", 16_000, 24_000),
+        ("ucx", 4_000, 9_000),
+    ];
+    each(rows, |&(points, eager, by_rendezvous)| {
+        let run = |size: u64| {
+            let job = under_xpshm_run(Mpi::CondaOpenMpi, &[], &format!("exchange {size}"));
+            job.env("UCX_XPSHM_SWITCH_POINTS", points).run().bytes()
+        };
+        let bytes = run(eager);
+        assert!(bytes.cma == 0 && bytes.queue >= 80 * eager, "{bytes:?}");
+        assert_eq!(run(by_rendezvous).cma, 80 * by_rendezvous);
+    });
+}
+
+#[test]
+fn ranks_that_are_both_busy_do_not_share_their_copies() {
+    let outcome = under_xpshm_run(Mpi::CondaOpenMpi, &[], "exchange").run();
+    assert_eq!(outcome.bytes().cma, 80 * MIB, "{outcome}");
+    assert!(outcome.helped_bytes() < 16 * MIB, "{outcome}");
+}
+
+#[test]
+fn a_message_to_itself_takes_no_system_call() {
+    let outcome = under_xpshm_run(Mpi::CondaOpenMpi, &[], "to_itself 4000000").run();
+    assert!(
+        outcome.reports.len() == 2 && outcome.bytes().cma == 0,
+        "{outcome}"
+    );
+}
+
+#[test]
+fn the_fallback_is_small_unless_we_stay_out_or_it_is_asked_for() {
+    let sizes = |name, value| {
+        let job = under_xpshm_run(Mpi::CondaOpenMpi, &[], "fallback");
+        let job = job.envs([("OMPI_MCA_pml", "ucx"), ("OMPI_MCA_pml_ucx_tls", "any")]);
+        let outcome = (job.envs([("OMPI_MCA_pml_ucx_devices", "any"), (name, value)])).run();
+        ["posix_kib", "sysv_kib"].map(|figure| outcome.figure(figure))
+    };
+    let [whole_posix, whole_sysv] = sizes("UCX_XPSHM_ENABLE", "n");
+    assert!(whole_posix > 4096 && whole_sysv > 4096);
+    let [posix, sysv] = sizes("UCX_XPSHM_ENABLE", "y");
+    assert!(posix == 0 && (2048..2560).contains(&sysv), "{posix} {sysv}");
+    assert!(sizes("UCX_TLS", "posix,sysv,self")[0] > 2048);
+}
+
+#[test]
 fn the_programs_handler_serves_faults_on_its_own_buffers() {
     each(
         ["collector 64", "collector 30000", "checkpointer 1000000"],

@@ -135,3 +135,11 @@ fn vm_mpi_and_perftest_through_every_library() {
         Route::XPMEM.assert_carried_large(&Route::XPMEM.force(job(Mpi::Mpich, 2)).run());
     });
 }
+
+#[test]
+fn mpich_5_takes_a_large_put_in_a_dynamic_window() {
+    let mpi = Mpi::CondaMpich;
+    let program = mpi.build(Fixture::new("dynamic", &["mpi_dynamic_window.c"]));
+    let outcome = mpi.launch_over_ucx(2).plugin().arg(program).run();
+    assert_eq!(outcome.bytes().zero_copy(), 16 << 20, "{outcome}");
+}

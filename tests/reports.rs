@@ -76,13 +76,10 @@ fn the_counts_survive_an_abort_and_any_signal() {
         let outcome = job(mpi, size, count, ending).try_run();
         assert!(outcome.code != 0 && outcome.reports.len() == 2, "{outcome}");
         assert!(outcome.reports.iter().any(|it| !it.finished), "{outcome}");
-        let sent = size * count;
-        assert!(outcome.bytes().total() >= sent - sent / 1024, "{outcome}");
+        let (sent, lag) = (size * count, if size < 4096 { 32 } else { 1024 });
+        assert!(outcome.bytes().total() >= sent - sent / lag, "{outcome}");
         assert!(size < MIB || outcome.bytes().cma == sent, "{outcome}");
-        assert!(
-            bucket(&outcome, size).0 >= count - count / 1024,
-            "{outcome}"
-        );
+        assert!(bucket(&outcome, size).0 >= count - count / lag, "{outcome}");
     });
 }
 

@@ -133,7 +133,7 @@ impl Producer {
 
     /// Whether the receiver has yet to come to our last message.
     pub fn is_unread(&self, mailbox: &Mailbox) -> bool {
-        let tail = mailbox.control.fifo_tail.load(Relaxed);
+        let tail = mailbox.control.fifo_read.load(Relaxed);
         self.next
             .get()
             .is_some_and(|next| later(tail, next) != tail)
@@ -163,6 +163,7 @@ impl Consumer {
                 (mailbox.fifo_slot(position).claim).store(Claim::new(position, 0).0, Relaxed);
             }
             mailbox.control.fifo_tail.store(start, Relaxed);
+            mailbox.control.fifo_read.store(start, Relaxed);
             mailbox.control.fifo_hint.store(start, Relaxed);
         }
         Self {
@@ -276,7 +277,11 @@ impl Consumer {
     #[inline(always)]
     fn step(&self, mailbox: &Mailbox) {
         self.next.set(self.next().wrapping_add(1));
-        mailbox.control.fifo_tail.store(self.next(), Release);
+        mailbox.control.fifo_read.store(self.next(), Relaxed);
+        let quarter = (mailbox.fifo.len() as u64 / 4).max(1);
+        if self.next() & (quarter - 1) == 0 {
+            mailbox.control.fifo_tail.store(self.next(), Release);
+        }
     }
 
     fn resolve(&self, mailbox: &Mailbox, straggler: u64) {

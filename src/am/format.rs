@@ -51,7 +51,7 @@ pub const STARVED: u64 = 2;
 pub const RETURNED: u64 = 1;
 
 layout! {
-    pub struct Control: 640 bytes {
+    pub struct Control: 768 bytes {
         /// As in the owner's address, and 0 once the mailbox is closed.
         serial: Word,
         geometry: Word,
@@ -62,8 +62,11 @@ layout! {
         pub requests: Word,
         _seldom_written: [Word; 11],
         /// The position of the FIFO's first slot that has not been consumed or passed over.
-        pub fifo_tail: Word,
+        pub fifo_read: Word,
         _by_receiver: [Word; 15],
+        /// The same, a few times a lap. Senders look here for room, and so leave the other line alone.
+        pub fifo_tail: Word,
+        _seldom_by_receiver: [Word; 15],
         /// No later than the FIFO's first free position.
         pub fifo_hint: Word,
         _by_senders: [Word; 15],

@@ -110,6 +110,11 @@ impl Sender {
         }
     }
 
+    #[inline(always)]
+    pub fn has_fastbox(&self) -> bool {
+        self.fastbox.index().is_some()
+    }
+
     /// Whether a short message would take the shortest path, and make no call.
     #[inline(always)]
     pub fn has_slot_at_hand(&self) -> bool {
@@ -243,7 +248,9 @@ impl Sender {
                 (Envelope::new(Place::Inline, am_id, len, 0), unused)
             }
         };
-        let leased = self.leasing.consider(self.route(), traffic, self.us);
+        let leased = self
+            .leasing
+            .consider(self.route(), traffic, (self.us, position));
         fifo::publish(
             mailbox,
             position,

@@ -24,6 +24,8 @@ pub struct Sleeper {
     pub has_heard: Cell<bool>,
     /// Beats until senders may skip their fence; `None` once they do, or if they never may.
     fenced_for: Cell<Option<u16>>,
+    /// What that starts from after a sleep.
+    patience: Cell<u16>,
     can_make_up: Cell<bool>,
 }
 
@@ -34,6 +36,7 @@ impl Sleeper {
             epoch: Cell::new(2),
             has_heard: Cell::new(false),
             fenced_for: Cell::new(Some(UNFENCED_AFTER_BEATS[0])),
+            patience: Cell::new(UNFENCED_AFTER_BEATS[0]),
             can_make_up: Cell::new(true),
         }
     }
@@ -49,7 +52,11 @@ impl Sleeper {
             self.can_make_up.set(false);
             std::thread::sleep(Duration::from_millis(20));
         }
-        (self.fenced_for).set(self.can_make_up.get().then_some(UNFENCED_AFTER_BEATS[1]));
+        // UCP arms each interface when it starts, which says nothing of whether the program sleeps.
+        if !were_fenced {
+            (self.patience).set((4 * self.patience.get()).min(UNFENCED_AFTER_BEATS[1]));
+        }
+        (self.fenced_for).set(self.can_make_up.get().then_some(self.patience.get()));
     }
 
     /// Call it now and then while polling. It ends an epoch in which messages were handled, and then

@@ -22,6 +22,14 @@ pub(super) fn routines() -> impl Iterator<Item = Routines> {
     })
 }
 
+pub(super) fn amd_family() -> Option<u32> {
+    None
+}
+
+pub(super) fn is_intel() -> bool {
+    false
+}
+
 /// Whether some cores may read memory sooner than each other's caches.
 pub fn has_distant_caches() -> bool {
     false

@@ -5,6 +5,48 @@
 
 use std::time::Duration;
 
+use super::arch::{amd_family, is_intel};
+
+/// Whose measurements decide where rendezvous, and the sharing of a copy, begin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SwitchPoints {
+    /// Ours, from AMD's Zen 3 and Zen 4.
+    Zen,
+    /// Ours, from Intel's Ice Lake.
+    Intel,
+    /// Those of UCX's own transports.
+    Ucx,
+}
+
+impl SwitchPoints {
+    /// Ours only on the kinds of processor where they were measured.
+    pub fn of_processor() -> Self {
+        const FIRST_ZEN: u32 = 0x17;
+        match amd_family() {
+            Some(FIRST_ZEN..) => Self::Zen,
+            _ if is_intel() => Self::Intel,
+            _ => Self::Ucx,
+        }
+    }
+
+    /// As in `UCX_XPSHM_SWITCH_POINTS`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Zen => "zen",
+            Self::Intel => "intel",
+            Self::Ucx => "ucx",
+        }
+    }
+
+    /// The smallest shared copy. (Zen 4; elsewhere by reason)
+    pub(crate) fn sharing_bytes(self) -> usize {
+        match self {
+            Self::Zen => 16 << 10,
+            Self::Intel | Self::Ucx => 128 << 10,
+        }
+    }
+}
+
 // Copies
 
 /// From here, string instructions beat vectors where they are fast at all. (Zen 4)
@@ -22,8 +64,8 @@ pub const TICK: Duration = Duration::from_millis(100);
 pub const BATCH_MESSAGES: u64 = 64;
 /// While some fastboxes are quiet, so many polls in a row look only at the busy one. (Zen 4)
 pub const QUICK_POLLS: u32 = 3;
-/// A receiver spares its senders their fence after so long awake: at first, and after a sleep. (By reason)
-pub const UNFENCED_AFTER_BEATS: [u16; 2] = [16, 4096];
+/// A receiver spares its senders their fence after so long awake: at first, and if it often sleeps. (By reason)
+pub const UNFENCED_AFTER_BEATS: [u16; 2] = [4, 4096];
 /// A sender that finds no room so many times in a row asks the receiver to look for dead ones. (By reason)
 pub const STARVED_REFUSALS: u32 = 4096;
 /// Looking for dead senders costs system calls. (By reason)
@@ -90,6 +132,8 @@ pub const NON_TEMPORAL_RING_BYTES: usize = 272 << 10;
 pub const LEASE_MESSAGES: u32 = if cfg!(loom) { 1 } else { 16 };
 /// Unless its worker has meanwhile received this many through the FIFO, from a crowd. (By reason)
 pub const CROWD_MESSAGES: u32 = 40 * LEASE_MESSAGES;
+/// Or unless more than this many such senders share the receiver's FIFO. (Zen 3)
+pub const LEASING_SENDERS: u32 = 8;
 /// A process that has met more peers than this is on a full node. (By reason)
 pub const CROWD_PEERS: usize = 16;
 /// There, a sender uses only this much of a ring: memory and cache are shared by many. (By reason)

@@ -56,12 +56,19 @@ pub(super) fn routines() -> impl Iterator<Item = Routines> {
 }
 
 /// The family, if this is one of AMD's processors.
-fn amd_family() -> Option<u32> {
+pub(super) fn amd_family() -> Option<u32> {
     #[allow(unused_unsafe, reason = "safe only in later releases of Rust")]
     // SAFETY: every x86-64 processor has these two leaves.
     let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
     (vendor == u32::from_le_bytes(*b"Auth"))
         .then_some((version >> 8 & 0xf) + (version >> 20 & 0xff))
+}
+
+pub(super) fn is_intel() -> bool {
+    #[allow(unused_unsafe, reason = "safe only in later releases of Rust")]
+    // SAFETY: every x86-64 processor has this leaf.
+    let vendor = unsafe { __cpuid(0).ebx };
+    vendor == u32::from_le_bytes(*b"Genu")
 }
 
 /// Whether some cores may read memory sooner than each other's caches.

@@ -93,6 +93,7 @@ impl AddressSpace {
         Ok(true)
     }
 
+    #[inline(always)]
     pub fn copy(self, transfer: Transfer) -> Result<()> {
         let mut done = 0;
         // One call moves at most 2 GiB, and stops short at a page that it cannot reach.
@@ -141,6 +142,7 @@ impl AddressSpace {
 
     /// Each list starts with a place for the canary's range. nix's wrappers take slices, and no Rust
     /// reference may point at these bytes.
+    #[inline(always)]
     fn call(
         self,
         direction: Direction,

@@ -71,6 +71,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
     }
 
+    #[inline(always)]
     pub fn get(&self) -> &T {
         loop {
             let current = self.0.load(Acquire);

@@ -24,6 +24,7 @@ impl Directory {
     }
 
     /// The peer, which may have died since it was first found.
+    #[inline(always)]
     pub fn find(&self, id: ProcessId) -> Result<Arc<Peer>> {
         let token = id.token;
         if let Some(peer) = lock(&self.peers).get(&token) {
@@ -31,8 +32,15 @@ impl Directory {
                 .then(|| Arc::clone(peer))
                 .ok_or(Error::Malformed("address"));
         }
+        self.add(id)
+    }
+
+    #[cold]
+    fn add(&self, id: ProcessId) -> Result<Arc<Peer>> {
         let peer = Arc::new(Peer::open(&self.local, id)?);
-        Ok(Arc::clone(lock(&self.peers).entry(token).or_insert(peer)))
+        Ok(Arc::clone(
+            lock(&self.peers).entry(id.token).or_insert(peer),
+        ))
     }
 
     pub fn knows(&self, token: u64) -> bool {

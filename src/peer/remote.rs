@@ -178,13 +178,16 @@ impl Peer {
     }
 
     /// Its address space, if `process_vm_*` may be used on it. The first call finds out.
+    #[inline(always)]
     pub fn cma(&self) -> Result<AddressSpace> {
         if self.cma_withdrawn.load(Relaxed) {
             return Err(Error::Unreachable("process_vm_readv is no longer allowed"));
         }
-        if let Some(&known) = self.cma.get() {
-            return known;
-        }
+        self.cma.get().copied().unwrap_or_else(|| self.learn_cma())
+    }
+
+    #[cold]
+    fn learn_cma(&self) -> Result<AddressSpace> {
         let outcome = self.probe_cma();
         tracing::debug!(pid = { self.id.pid }, ?outcome, "probed process_vm_readv");
         if !outcome.is_err_and(Error::may_pass) {

@@ -50,12 +50,14 @@ pub trait Record: FromBytes + IntoBytes + Immutable + Sized {
 
     /// # Panics
     /// Unless `out` has [`Self::PACKED_LEN`] bytes.
+    #[inline(always)]
     fn pack(&self, out: &mut [u8]) {
         out[..4].copy_from_slice(&Self::PREFIX);
         out[4..8].copy_from_slice(&checksum(self.as_bytes()));
         out[8..].copy_from_slice(self.as_bytes());
     }
 
+    #[inline(always)]
     fn unpack(bytes: &[u8]) -> Result<Self> {
         let malformed = Error::Malformed(Self::NAME);
         let bytes = bytes.get(..Self::PACKED_LEN).ok_or(malformed)?;
@@ -73,11 +75,12 @@ impl Record for Address {
 
 /// Guards against accidents, not against forgery. The words are mixed side by side, as a key is
 /// checked for every large message.
+#[inline(always)]
 fn checksum(bytes: &[u8]) -> [u8; 4] {
     let sum = bytes.chunks(8).zip(1..).fold(0u64, |sum, (chunk, place)| {
         let mut word = [0; 8];
         word[..chunk.len()].copy_from_slice(chunk);
-        sum.wrapping_add(mix(mix(u64::from_ne_bytes(word) ^ mix(place))))
+        sum.wrapping_add(mix(u64::from_ne_bytes(word) ^ mix(place)))
     });
     ((sum ^ sum >> 32) as u32).to_ne_bytes()
 }

@@ -25,9 +25,11 @@ const FIRST_BUCKET: usize = Counter::Uncached as usize + 1;
 /// The `Counter`s, and then the messages and the bytes of each bucket.
 const COUNTS: usize = FIRST_BUCKET + 2 * BUCKETS;
 
-/// A count in the file lags by no more than this part of it, and no more than `MAX_LAG`.
-const LAG_DIVISOR: u64 = 1024;
-const MAX_LAG: u64 = 64 << 10;
+/// A count in the file lags by no more than this part of it, as each update costs a quarter of a microsecond.
+/// For small messages that would show, so theirs may lag more until the next tick.
+fn lag_divisor(size: u64) -> u64 {
+    if size < 4096 { 32 } else { 1024 }
+}
 
 pub fn bucket_start(bucket: usize) -> u64 {
     if bucket == 0 { 0 } else { 16 << (2 * bucket) }
@@ -101,20 +103,15 @@ impl Counters {
     /// Adds, and if there is a report goes on to `more`. Without one, that costs a single test.
     #[inline(always)]
     pub fn add_and(&self, counter: Counter, bytes: usize, more: impl FnOnce(&Self)) {
-        #[cold]
-        #[inline(never)]
-        fn go_on(counters: &Counters, index: usize, more: impl FnOnce(&Counters)) {
-            counters.publish_if_due(index);
-            more(counters);
-        }
         self.counts[counter as usize].add(bytes as u64);
         if self.is_reported {
-            go_on(self, counter as usize, more);
+            self.publish_if_due(counter as usize, bytes as u64);
+            more(self);
         }
     }
 
     /// Enters one of the program's messages or one-sided operations in the histogram.
-    #[inline]
+    #[inline(always)]
     pub fn add_message(&self, size: usize) {
         if self.is_reported {
             self.add_to_bucket(size as u64);
@@ -126,55 +123,50 @@ impl Counters {
         let after = before.saturating_add(more as u64);
         let [messages, bytes] = bucket_counts(bucket_of(before));
         if before > 0 && bucket_of(before) == bucket_of(after) {
-            return self.add_to(bytes, more as u64);
+            return self.add_to(bytes, more as u64, after);
         }
         if before > 0 {
             for (index, amount) in [(messages, 1), (bytes, before)] {
                 let value = &self.counts[index].value;
                 value.store(value.load(Relaxed).saturating_sub(amount), Relaxed);
-                self.publish(index);
+                self.publish(index, after);
             }
         }
         self.add_to_bucket(after);
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn add_to_bucket(&self, size: u64) {
         let [messages, bytes] = bucket_counts(bucket_of(size));
-        self.add_to(messages, 1);
-        self.add_to(bytes, size);
+        self.add_to(messages, 1, size);
+        self.add_to(bytes, size, size);
     }
 
-    #[inline]
-    fn add_to(&self, index: usize, amount: u64) {
+    #[inline(always)]
+    fn add_to(&self, index: usize, amount: u64, size: u64) {
         self.counts[index].add(amount);
-        self.publish_if_due(index);
+        self.publish_if_due(index, size);
     }
 
-    #[inline]
-    fn publish_if_due(&self, index: usize) {
+    #[inline(always)]
+    fn publish_if_due(&self, index: usize, size: u64) {
         let Count { value, due } = &self.counts[index];
         if value.load(Relaxed) > due.load(Relaxed) {
-            self.publish(index);
+            self.publish(index, size);
         }
     }
 
     /// It never waits: if another thread is at it, the next add tries again.
     #[cold]
-    fn publish(&self, index: usize) {
+    #[inline(never)]
+    fn publish(&self, index: usize, size: u64) {
         let Ok(mut ledger) = LEDGER.get().try_lock() else {
             return;
         };
         ledger.publish(index);
         let Count { value, due } = &self.counts[index];
         let value = value.load(Relaxed);
-        // Beside a system call, an update costs nothing.
-        let most = if index == Counter::Cma as usize {
-            0
-        } else {
-            MAX_LAG
-        };
-        due.store(value.saturating_add(most.min(value / LAG_DIVISOR)), Relaxed);
+        due.store(value.saturating_add(value / lag_divisor(size)), Relaxed);
     }
 }
 
@@ -198,6 +190,15 @@ impl Ledger {
             .iter()
             .map(|it| it.counts[index].value.load(Relaxed));
         values.fold(0, u64::saturating_add)
+    }
+}
+
+/// Brings the file up to date, unless another thread is at it.
+pub fn catch_up() {
+    if let Ok(mut ledger) = LEDGER.get().try_lock()
+        && ledger.mirror.is_some()
+    {
+        ledger.publish_all();
     }
 }
 

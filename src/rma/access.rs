@@ -68,6 +68,22 @@ impl Access {
         self.copy(key, path, transfer, 0..transfer.len())
     }
 
+    /// The commonest get in the fewest steps, since code is slow to run after a system call. Returns
+    /// whether it is done. If not, [`Self::copy`] starts afresh, and finds out why.
+    #[inline(always)]
+    pub fn get_at_once(&self, key: &RemoteKey, transfer: Transfer) -> bool {
+        let is_done = matches!(
+            (&key.mappable, transfer.local),
+            (Mappable::No, Buffer::Get(_))
+        ) && (key.allows(transfer.remote, transfer.len(), rights::GET)).is_ok()
+            && key.cma().and_then(|space| space.copy(transfer)).is_ok()
+            && key.is_valid().is_ok();
+        if is_done {
+            self.counters.add(Counter::Cma, transfer.len());
+        }
+        is_done
+    }
+
     /// Copies a range of offsets of a transfer that the key covers.
     pub fn copy(
         &self,

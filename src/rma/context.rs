@@ -1,6 +1,7 @@
 //! What all of a process's transfers share.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::registry::Registry;
 use crate::peer::directory::Directory;
@@ -10,6 +11,26 @@ pub struct Context {
     pub local: Arc<Local>,
     pub directory: Directory,
     pub registry: Arc<Registry>,
+    pub outgoing: Outgoing,
+}
+
+/// About how many of our buffers peers have been asked to fetch, and have not yet. Only speed depends on it.
+#[derive(Default)]
+pub struct Outgoing(AtomicU32);
+
+impl Outgoing {
+    pub fn add(&self, change: i32) {
+        (self.0).store(self.0.load(Relaxed).saturating_add_signed(change), Relaxed);
+    }
+
+    pub fn any(&self) -> bool {
+        self.0.load(Relaxed) != 0
+    }
+
+    /// Call it now and then: a request may have been cancelled, or may wait for long.
+    pub fn forget(&self) {
+        self.0.store(0, Relaxed);
+    }
 }
 
 impl Context {
@@ -18,6 +39,7 @@ impl Context {
         Arc::new(Self {
             directory: Directory::new(&local),
             registry: Registry::new(&local),
+            outgoing: Outgoing::default(),
             local,
         })
     }

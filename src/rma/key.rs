@@ -63,6 +63,7 @@ impl Key {
     }
 
     /// Whether the range and its backing make sense together.
+    #[inline(always)]
     pub fn is_consistent(&self) -> bool {
         let Backing { start, len, .. } = self.backing;
         let backed = self.flags & (Self::IN_ARENA | Self::IN_SEGMENT) != 0;

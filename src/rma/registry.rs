@@ -131,6 +131,7 @@ impl Registry {
 
     /// A key to a range of this process that belongs to no registration. The backing is looked up each
     /// time, as UCX may keep a registration for longer than the memory under it.
+    #[inline(always)]
     pub fn describe(&self, start: u64, len: u64, rights: u32) -> Key {
         let holds = |backing: &Backing| covers(backing.start, backing.len, start, len);
         let in_arena = (lock(&self.table).allocations.range(..=start).next_back())
@@ -199,6 +200,7 @@ impl Registration {
     }
 
     /// A key for `part` (a start and a length), or for everything if that is not within the range.
+    #[inline(always)]
     pub fn key(&self, part: Option<(u64, u64)>, revocable: bool) -> Key {
         let (start, len) = part
             .filter(|&(start, len)| len > 0 && covers(self.start, self.len, start, len))

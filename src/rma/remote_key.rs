@@ -65,6 +65,7 @@ struct Direct {
 
 impl RemoteKey {
     /// Fails with [`Error::Unreachable`] if no path serves the key.
+    #[inline(always)]
     pub fn open(context: &Context, wire: Key, mode: ErrorMode) -> Result<Self> {
         if wire.slot == Key::NO_SLOT {
             return Err(Error::Unreachable("its table of registrations is full"));
@@ -77,6 +78,7 @@ impl RemoteKey {
     }
 
     /// As [`Self::open`], for a buffer that its owner keeps alive without a registration.
+    #[inline(always)]
     pub(super) fn open_lent(context: &Context, wire: Key, mode: ErrorMode) -> Result<Self> {
         if !wire.is_consistent() {
             return Err(Error::Malformed("key"));
@@ -116,6 +118,7 @@ impl RemoteKey {
     }
 
     /// The owner's address space, if `process_vm_*` may be used on it.
+    #[inline(always)]
     pub fn cma(&self) -> Result<AddressSpace> {
         if self.shuns_cma() {
             return Err(Error::Unreachable(
@@ -125,6 +128,7 @@ impl RemoteKey {
         self.peer.cma()
     }
 
+    #[inline(always)]
     pub fn shuns_cma(&self) -> bool {
         match (self.mode, &self.mappable) {
             (ErrorMode::None, _) => false,

@@ -35,6 +35,7 @@ pub struct Runtime {
 
 impl Runtime {
     /// The runtime, if anything holds it. A forked child has none at first.
+    #[inline(always)]
     pub fn current() -> Option<Arc<Self>> {
         lock(CURRENT.get()).upgrade()
     }

@@ -37,6 +37,7 @@ pub fn operations(known: impl Iterator<Item = Function>) -> Vec<Function> {
 /// # Safety
 /// `bytes` is null, or has `len` readable bytes. Without a length: a whole record if it starts like
 /// one, and otherwise all bytes up to the first that differs.
+#[inline(always)]
 pub unsafe fn read_record<R: Record>(bytes: *const u8, len: Option<usize>) -> Result<R, Error> {
     // SAFETY: stops at the first byte that differs, and is reached only if the length allows.
     let starts_right = || (0..4).all(|at| unsafe { *bytes.add(at) } == R::PREFIX[at]);

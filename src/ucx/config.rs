@@ -5,6 +5,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use super::abi::libuct::Libuct;
 use super::abi::release::Release;
@@ -34,6 +35,11 @@ fn field(
         .chain([argument])
         .map(|pointer| pointer as usize);
     texts.into_iter().chain([offset]).chain(parser).collect()
+}
+
+/// The size of one, in words.
+pub fn field_words(release: &Release) -> usize {
+    10 + usize::from(release.parser_has_doc)
 }
 
 /// A table ends with a zeroed field.
@@ -103,6 +109,9 @@ pub fn transports(libuct: &Libuct) -> Option<String> {
     };
     let component = Fields::leaked(release.component.cm_config);
     component.set(release.component.md_config, entry);
+    // Out of reach, it would count as a leak, and LeakSanitizer would fail the program.
+    static KEPT: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+    std::hint::black_box(&KEPT).store(component.pointer(0), Relaxed);
     let mut config = ptr::null_mut();
     // SAFETY: only `md_config` is used. Its one field is a string, which is copied before it is freed.
     unsafe {

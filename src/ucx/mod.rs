@@ -14,6 +14,7 @@ mod am;
 mod base;
 mod calls;
 mod config;
+mod fallback;
 mod neighbours;
 mod passive;
 mod plugin;

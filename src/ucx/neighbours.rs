@@ -29,17 +29,24 @@ pub struct Neighbours {
     use_huge_pages: bool,
     /// UCX's own xpmem transport is at work.
     pub have_xpmem: bool,
+    /// `UCX_TLS` lets us in.
+    pub admit_us: bool,
     /// `UCX_TLS` lets some other transport reach the processes of this node.
     pub can_replace_us: bool,
+    /// sysv is there for peers without the plugin, and nobody has asked for posix by name.
+    pub can_spare_posix: bool,
 }
 
 impl Neighbours {
-    /// `transports` is the value of `UCX_TLS`.
-    pub fn find(libuct: &Libuct, transports: &str) -> Self {
+    /// `transports` is the value of `UCX_TLS`, and `name` is ours in it.
+    pub fn find(libuct: &Libuct, transports: &str, name: &str) -> Self {
         let allowed = |names| allows(transports, names);
         let works = |(name, names)| allowed(names) && has_device(libuct, name);
+        let stage_for_gpu = (allowed(SYSV) || allowed(POSIX)) && GPUS.into_iter().any(works);
         Self {
-            stage_for_gpu: (allowed(SYSV) || allowed(POSIX)) && GPUS.into_iter().any(works),
+            stage_for_gpu,
+            can_spare_posix: allowed(SYSV) && !transports.contains("posix") && !stage_for_gpu,
+            admit_us: allows(transports, &[name]),
             use_huge_pages: allowed(SYSV),
             can_replace_us: allowed(SYSV) || allowed(POSIX) || allowed(NETWORKS),
             have_xpmem: works((c"xpmem", XPMEM)),

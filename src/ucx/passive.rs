@@ -56,8 +56,8 @@ impl Offer for Passive {
     fn describe(_: &mut IfaceAttr) {}
 
     /// The old protocols take the switch to rendezvous from this lane.
-    fn cost(_: Node, operation: Option<u32>) -> Cost {
-        cost::of_zcopy(true, operation)
+    fn cost(node: Node, operation: Option<u32>) -> Cost {
+        cost::of_zcopy(node.switch_points, true, operation)
     }
 
     fn add_operations(_: &mut IfaceOps) {}

@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use super::abi::Status;
 use super::abi::libuct::Libuct;
-use super::config;
 use super::neighbours::Neighbours;
+use super::{config, fallback};
+use crate::cpu::tuning::SwitchPoints;
 use crate::error::Error;
 use crate::os::{host, limits};
 use crate::report::counters::Counter;
@@ -49,6 +50,7 @@ pub struct Node {
     /// Whether a peer may be using XPMEM, even if we are not.
     pub has_xpmem: bool,
     pub wants_heap: bool,
+    pub switch_points: SwitchPoints,
     pub neighbours: Neighbours,
 }
 
@@ -86,18 +88,24 @@ impl Plugin {
             self.libuct.report(&error);
             Status::NO_DEVICE
         })?;
-        Ok(Some(self.node(xpmem.is_ok())))
+        if self.neighbours().admit_us && self.neighbours().can_spare_posix {
+            fallback::leave_out_posix(&self.libuct);
+        }
+        Ok(Some(self.node(settings, xpmem.is_ok())))
     }
 
+    #[inline(always)]
     pub fn node_with(&self, runtime: &Runtime) -> Node {
-        self.node(runtime.local().xpmem.is_some())
+        self.node(&runtime.local().settings, runtime.local().xpmem.is_some())
     }
 
-    fn node(&self, uses_xpmem: bool) -> Node {
+    #[inline(always)]
+    fn node(&self, settings: &Settings, uses_xpmem: bool) -> Node {
         Node {
             uses_xpmem,
             has_xpmem: uses_xpmem || *self.has_xpmem_module.get_or_init(host::has_xpmem_module),
-            wants_heap: self.settings.get().is_some_and(|settings| settings.heap),
+            wants_heap: settings.heap,
+            switch_points: settings.switch_points,
             neighbours: self.neighbours(),
         }
     }
@@ -109,6 +117,9 @@ impl Plugin {
             self.explain_absence(error);
             Status::NO_DEVICE
         })?;
+        if self.neighbours().admit_us && !self.neighbours().stage_for_gpu {
+            fallback::shrink_pools(&self.libuct);
+        }
         Ok(runtime)
     }
 
@@ -124,10 +135,15 @@ impl Plugin {
     }
 
     /// Not before UCX has loaded its modules, as it has when it asks for our memory domains.
+    #[inline(always)]
     pub fn neighbours(&self) -> Neighbours {
         *self.neighbours.get_or_init(|| {
             let transports = config::transports(&self.libuct);
-            Neighbours::find(&self.libuct, transports.as_deref().unwrap_or("all"))
+            let name = self
+                .settings
+                .get()
+                .map_or("xpshm", |settings| &settings.name);
+            Neighbours::find(&self.libuct, transports.as_deref().unwrap_or("all"), name)
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use super::abi::flags::UCT_AM_ID_MAX;
 use crate::error::Error;
 
 /// A wire-up request.
@@ -12,8 +13,18 @@ pub const EAGER_ONLY: u8 = 2;
 pub const EAGER_FIRST: u8 = 3;
 pub const EAGER_MIDDLE: u8 = 4;
 
-/// A rendezvous's request, and its acknowledgements.
-const HANDSHAKES: [u8; 4] = [9, 10, 11, 16];
+/// A rendezvous's request, its two answers, and the word that a put is done.
+pub const READY_TO_SEND: u8 = 9;
+pub const FETCHED: u8 = 10;
+pub const READY_TO_RECEIVE: u8 = 11;
+const HANDSHAKES: [u8; 4] = [READY_TO_SEND, FETCHED, READY_TO_RECEIVE, 16];
+
+/// Whether it is a valid id, with no flag, of whose arrival the plugin need take no note.
+#[inline(always)]
+pub fn is_plain(id: u8) -> bool {
+    const NOTED: u32 = 1 << WIREUP | 1 << FETCHED | 1 << READY_TO_RECEIVE;
+    usize::from(id) < UCT_AM_ID_MAX && NOTED >> id & 1 == 0
+}
 
 /// False for messages that are always short.
 #[inline(always)]
@@ -31,6 +42,9 @@ pub const MAX_IOV: usize = 16;
 /// UCP lets an active message's header be nearly as long as a buffered message, and for `am_zcopy` copies
 /// it unchecked to a buffer of this size (`UCX_SEG_SIZE`).
 pub const MAX_BCOPY: usize = 8 << 10;
+
+/// To keep a longer message that comes without a descriptor, UCP makes a pool of half a megabyte.
+pub const MAX_CHEAPLY_KEPT: usize = 1024;
 
 thread_local!(static IN_WIREUP: Cell<bool> = const { Cell::new(false) });
 

@@ -37,8 +37,8 @@ fn its_own_ranks_are_measured_beside_stock_ucx() {
 }
 
 #[test]
-fn at_128_ranks_the_plugin_alone_stays_within_its_budget() {
-    let job = memprobe("128").args(["--json", "--env", "UCX_TLS=xpshm,self"]);
+fn at_128_ranks_the_plugin_stays_within_its_budget() {
+    let job = memprobe("128").arg("--json");
     let found = json(&job.run());
     check_stages(&found, true);
     let mean = |stage: &str, figure: &str| number(&found[stage][figure]["avg"]);

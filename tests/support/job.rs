@@ -33,7 +33,8 @@ impl Job {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         Self {
             words: vec![text(program)],
-            env: BTreeMap::new(),
+            // So that each message takes the same path on every processor.
+            env: BTreeMap::from([("UCX_XPSHM_SWITCH_POINTS".into(), "zen".into())]),
             deadline: Duration::from_secs(setting("XPSHM_TEST_DEADLINE", 120)),
             // The VM has no network, and ends with the test.
             isolated: !vm::inside(),

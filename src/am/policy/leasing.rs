@@ -14,17 +14,29 @@ use crate::peer::owner::OwnerId;
 pub struct Leasing {
     fifo_sends: Cell<u32>,
     received_at_last_try: Cell<u32>,
+    position_at_last_try: Cell<u64>,
     head_at_review: Cell<u64>,
     cell_turn: Cell<u32>,
 }
 
 impl Leasing {
-    /// With each message through the FIFO. Returns the fastbox that it has just leased, if any.
+    /// With each message, at its position in the FIFO. Returns the fastbox that it has just leased, if any.
     #[inline(always)]
-    pub fn consider(&self, route: Route, traffic: &TrafficPattern, us: OwnerId) -> Option<usize> {
-        self.fifo_sends.set(self.fifo_sends.get().wrapping_add(1));
+    pub fn consider(
+        &self,
+        route: Route,
+        traffic: &TrafficPattern,
+        (us, position): (OwnerId, u64),
+    ) -> Option<usize> {
+        if self
+            .fifo_sends
+            .replace(self.fifo_sends.get().wrapping_add(1))
+            == 0
+        {
+            self.position_at_last_try.set(position);
+        }
         (self.fifo_sends.get().is_multiple_of(LEASE_MESSAGES))
-            .then(|| self.try_lease(route, traffic, us))?
+            .then(|| self.try_lease(route, traffic, (us, position)))?
     }
 
     #[inline(never)]
@@ -32,11 +44,15 @@ impl Leasing {
         &self,
         Route { mailbox, fastbox }: Route,
         traffic: &TrafficPattern,
-        us: OwnerId,
+        (us, position): (OwnerId, u64),
     ) -> Option<usize> {
+        // A receiver looks at quiet fastboxes only in turn, so one of many senders is better off here.
+        let from_all = position.wrapping_sub(self.position_at_last_try.replace(position));
+        let is_one_of_many = from_all > u64::from(tuning::LEASING_SENDERS * LEASE_MESSAGES);
         let received = traffic.received_by_fifo();
         if received.wrapping_sub(self.received_at_last_try.replace(received))
             > tuning::CROWD_MESSAGES
+            || is_one_of_many
         {
             return None;
         }

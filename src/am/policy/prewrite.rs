@@ -61,7 +61,7 @@ impl Prewriter {
     #[inline(always)]
     fn is_far(&self, Route { mailbox, fastbox }: Route) -> bool {
         self.distance.sample(|| match fastbox.index() {
-            None => mailbox.control.fifo_tail.load(Relaxed),
+            None => mailbox.control.fifo_read.load(Relaxed),
             Some(index) => mailbox.tails[index].messages.load(Relaxed),
         });
         self.distance.is_far()
@@ -73,7 +73,7 @@ impl Prewriter {
         if traffic.send(&self.run) {
             self.keep_ahead(route, len, 0);
         } else {
-            expect_reply(route, traffic, len, Lines::default());
+            expect_reply(route, &self.run, traffic, len, Lines::default());
         }
     }
 
@@ -107,7 +107,7 @@ impl Prewriter {
                 free.prewrite();
                 payload = Lines::from(*fastbox.ring_memory(mailbox).part(start, 0), extent);
             }
-            expect_reply(route, traffic, 0, payload);
+            expect_reply(route, &self.run, traffic, 0, payload);
         } else {
             return self.bursts.note(self.run.has_just_begun(), extent);
         }
@@ -129,6 +129,7 @@ impl Prewriter {
         .own();
         expect_reply(
             route,
+            &self.run,
             traffic,
             0,
             Lines::at(&route.mailbox.cell_owners[next], 0),
@@ -143,6 +144,9 @@ impl Prewriter {
             slot(PREWRITE_MESSAGES / 2).own();
         } else {
             traffic.expect_reply(slot(1), Lines::default());
+            if self.run.is_lone_request() {
+                traffic.delay.expect_reply();
+            }
         }
     }
 
@@ -207,9 +211,12 @@ impl Prewriter {
 
 /// In a conversation, after `inline` bytes in a slot. A reply like it would also fill `payload`.
 #[inline(always)]
-fn expect_reply(route: Route, traffic: &TrafficPattern, inline: usize, payload: Lines) {
+fn expect_reply(route: Route, run: &Run, traffic: &TrafficPattern, inline: usize, payload: Lines) {
     let slot = route.fastbox.slot(route.mailbox, 0);
-    prewrite_slot(route, 0, inline);
+    if run.is_lone_request() {
+        prewrite_slot(route, 0, inline);
+        traffic.delay.expect_reply();
+    }
     let rest = if 8 + inline > CACHE_LINE {
         Lines::at(slot, CACHE_LINE)
     } else {

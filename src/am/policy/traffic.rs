@@ -88,7 +88,6 @@ impl TrafficPattern {
     pub(super) fn expect_reply(&self, slot: Lines, payload: Lines) {
         self.reply_slot.set(slot);
         self.reply_payload.set(payload);
-        self.delay.expect_reply();
     }
 }
 
@@ -96,6 +95,12 @@ impl Run {
     #[inline(always)]
     pub(super) fn has_just_begun(&self) -> bool {
         self.sent.get() == 1
+    }
+
+    /// Whether messages go one at a time. Pairs mostly cross with the peer's, which are then already due.
+    #[inline(always)]
+    pub(super) fn is_lone_request(&self) -> bool {
+        self.sent.get() == 1 && self.sent_before.get() != 2
     }
 
     /// Whether the run before was a stream, so that this one is likely to become one too.

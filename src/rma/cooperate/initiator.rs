@@ -80,6 +80,19 @@ impl Initiator {
         Ok(Some(Outstanding::Shared(job, key.clone())))
     }
 
+    /// Whether the peer's help could pay. With traffic both ways, it has a copy of its own to make.
+    #[inline(always)]
+    pub fn may_share(access: &Access, path: Path, len: usize) -> bool {
+        let settings = &access.context.local.settings;
+        let factor = match path {
+            Path::Cma => 1,
+            _ => tuning::MAPPED_SHARING_FACTOR,
+        };
+        settings.cooperate
+            && len >= settings.smallest_shared_copy().saturating_mul(factor)
+            && !access.context.outgoing.any()
+    }
+
     /// Whether such a transfer is a [`DelegatedPut`].
     pub fn leaves_to_owner(&self, key: &RemoteKey, direction: Direction) -> bool {
         direction == Direction::Put && key.is_revocable() && key.peer.id == self.address.process
@@ -109,13 +122,7 @@ impl Initiator {
         transfer: Transfer<'static>,
     ) -> Option<Job> {
         let (local, len) = (&access.context.local, transfer.len());
-        let factor = if path == Path::Cma {
-            1
-        } else {
-            tuning::MAPPED_SHARING_FACTOR
-        };
-        let least = local.settings.cooperate_min.saturating_mul(factor);
-        if !local.settings.cooperate || len < least || key.peer.id != self.address.process {
+        if !Self::may_share(access, path, len) || key.peer.id != self.address.process {
             return None;
         }
         // An offer that nobody takes costs a second system call, which matters only to small copies.

@@ -140,6 +140,10 @@ impl Library {
     }
 }
 
+pub fn has_mpi() -> bool {
+    loaded("libmpi").chain(loaded("libmpich")).next().is_some()
+}
+
 /// The first definition in the process's global scope.
 pub fn global(name: &CStr) -> Option<*mut c_void> {
     look_up(libc::RTLD_DEFAULT, name)

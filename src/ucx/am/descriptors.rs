@@ -20,6 +20,8 @@ use crate::span::{Span, SpanMut};
 use crate::ucx::abi::flags::{UCT_AM_ID_MAX, UCT_CB_PARAM_FLAG_DESC, iface_param_field as field};
 use crate::ucx::abi::{AmHandler, IfaceParams, RecvDesc, Status};
 
+/// A kept message should not take much more memory than it needs.
+const CAPACITIES: [usize; 4] = [SMALL, 1280, 4352, MAX_PAYLOAD];
 const SMALL: usize = 256;
 const MAX_SPARE: usize = 64;
 
@@ -111,8 +113,8 @@ unsafe extern "C" fn release(_: *mut RecvDesc, headroom: *mut c_void) {
 }
 
 pub struct Descriptors {
-    small: Rc<Pool>,
-    large: Rc<Pool>,
+    /// One for each of [`CAPACITIES`].
+    pools: Vec<Rc<Pool>>,
     /// Only a descriptor has the alignment that was asked for.
     always: bool,
     /// For each handler, the large messages since it last kept one.
@@ -138,8 +140,7 @@ impl Descriptors {
             )
         };
         Ok(Self {
-            small: pool(SMALL)?,
-            large: pool(MAX_PAYLOAD)?,
+            pools: CAPACITIES.into_iter().map(pool).collect::<Result<_>>()?,
             always: align.is_some_and(|align| align > 1),
             unkept: Default::default(),
         })
@@ -148,11 +149,10 @@ impl Descriptors {
     /// Calls the handler with a descriptor, or returns false if it should get the message in place.
     pub fn offer(&self, id: u8, handler: AmHandler, payload: Span, ticket: Option<u64>) -> bool {
         let (len, unkept) = (payload.len(), &self.unkept[usize::from(id)]);
-        let pool = if len > SMALL {
-            &self.large
-        } else {
-            &self.small
+        let Some(class) = CAPACITIES.iter().position(|&capacity| len <= capacity) else {
+            return false;
         };
+        let pool = &self.pools[class];
         if len > SMALL && !self.always && pool.backlog.bytes() < COUNTED_BACKLOG_BYTES {
             let has_waited = unkept.get() == UNKEPT_MESSAGES + OFFER_EVERY_MESSAGES - 1;
             unkept.set(if has_waited {

@@ -26,6 +26,8 @@ pub struct Held {
     gate: Cell<Option<(Ticket, bool)>>,
     pub has_gate: Cell<bool>,
     pub next_ticket: Cell<u64>,
+    /// A flush may be among the pending requests. One that was parked would fall behind it.
+    pub is_flushing: Cell<bool>,
 }
 
 impl Held {
@@ -70,6 +72,7 @@ impl Held {
     /// Makes all completions due, and hands over the requests.
     pub fn release_all(&self, resume: impl Fn(Request)) {
         self.passes_gate(false);
+        self.is_flushing.set(true);
         for (_, then) in self.waiting.take() {
             match then {
                 Then::Resume(request) => resume(request),

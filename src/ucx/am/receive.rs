@@ -13,7 +13,10 @@ use crate::ucx::quirks;
 
 #[inline(always)]
 pub fn deliver(iface: &Iface<Am>, Message { am_id, payload }: Message) {
-    if usize::from(am_id) < UCT_AM_ID_MAX && am_id != quirks::WIREUP && !iface.traces() {
+    if quirks::is_plain(am_id) && !iface.traces() {
+        call_in_place(iface.handler(am_id), payload);
+    } else if matches!(am_id, quirks::FETCHED | quirks::READY_TO_RECEIVE) && !iface.traces() {
+        note_handshake(iface, am_id);
         call_in_place(iface.handler(am_id), payload);
     } else {
         deliver_any(iface, am_id, payload);
@@ -37,6 +40,7 @@ fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
         iface.trace_message(false, id, payload);
     }
     let (handler, state) = (iface.handler(id), &iface.state);
+    note_handshake(iface, id);
     let call = || {
         if marked & BUFFERED == 0 || !state.descriptors.offer(id, handler, payload, ticket) {
             call_in_place(handler, payload);
@@ -47,6 +51,13 @@ fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
         quirks::deliver_wireup(call)
     } else {
         call()
+    }
+}
+
+#[inline(always)]
+fn note_handshake(iface: &Iface<Am>, id: u8) {
+    if matches!(id, quirks::FETCHED | quirks::READY_TO_RECEIVE) {
+        iface.state.access.context.outgoing.add(-1);
     }
 }
 

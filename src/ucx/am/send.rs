@@ -20,8 +20,8 @@ use crate::ucx::calls::{length, spans, status};
 use crate::ucx::quirks::{self, EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, MAX_BCOPY};
 
 /// A short message completes at once, so nothing can hold back a flood of them. Open MPI's own shared
-/// memory draws the same line.
-pub const MAX_SHORT: usize = 4096;
+/// memory draws the same line, and this leaves room for UCP's headers.
+pub const MAX_SHORT: usize = 4096 + 64;
 
 pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_am_short = am_short as Function;
@@ -85,6 +85,8 @@ fn send_with_care(
     }
     let can_wait =
         id == EAGER_FIRST || id == EAGER_ONLY && notice.is_some() && params.capacity > MAX_SHORT;
+    (held.is_flushing).set(held.is_flushing.get() && !ep.pending.is_empty());
+    let can_wait = can_wait && !held.is_flushing.get();
     let ticket = (can_wait && params.am_id & BUFFERED != 0 && sender.is_congested())
         .then(|| sender.take_ticket(held.next_ticket.get()))
         .flatten();
@@ -155,6 +157,10 @@ unsafe extern "C" fn am_short_anyhow(
     let payload = unsafe { Span::new(payload, len as usize) };
     status(|| {
         check(ep, id, 8 + payload.len(), MAX_SHORT)?;
+        // On a full node, where most senders have no fastbox, memory counts for more than a copy.
+        let is_costly_to_keep = 8 + payload.len() > quirks::MAX_CHEAPLY_KEPT
+            && ep.connection().is_some_and(|it| !it.sender.has_fastbox());
+        let id = if is_costly_to_keep { id | BUFFERED } else { id };
         send(
             ep,
             short_params(id, payload),
@@ -181,7 +187,8 @@ unsafe fn send_short<const MOST: usize>(
     if 8 + len as usize <= MOST
         && usize::from(id) < UCT_AM_ID_MAX
         && let Some(connection) = ep.clear_way()
-        && (MOST > MAX_INLINE || connection.sender.has_slot_at_hand())
+        && (connection.sender.has_slot_at_hand()
+            || MOST > MAX_INLINE && 8 + len as usize <= quirks::MAX_CHEAPLY_KEPT)
     {
         // SAFETY: by the contract.
         let payload = unsafe { Span::new(payload, len as usize) };

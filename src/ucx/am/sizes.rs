@@ -20,7 +20,7 @@ const AM_SINGLE_REPLY: u8 = 26;
 const AM_FIRST_PSN: u8 = 27;
 
 /// What an active message's length tells.
-#[inline]
+#[inline(always)]
 pub fn count_whole(counters: &Counters, id: u8, len: usize) {
     let header = match id {
         EAGER_ONLY | STREAM_DATA | GET_REPLY | AM_SINGLE => 8,

@@ -19,6 +19,7 @@ use crate::rma::context::Context;
 use crate::shm::arena::Block;
 use crate::ucx::abi::Status;
 use crate::ucx::base::objects::{Ep, State};
+use crate::ucx::quirks;
 
 /// Beside an active message's id: its handler may want to keep it.
 pub const BUFFERED: u8 = 1 << 7;
@@ -125,6 +126,9 @@ impl Ep<Am> {
         counters.add_and(Counter::Queue, len, move |it| {
             sizes::count_whole(it, id, len)
         });
+        if params.am_id & !BUFFERED == quirks::READY_TO_SEND {
+            state.access.context.outgoing.add(1);
+        }
         if sent.non_temporal {
             counters.add(Counter::Uncached, len);
         }

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::Arc;
 
+use nix::errno::Errno;
+
 use super::descriptors::Descriptors;
 use super::held::Then;
 use super::state::{Am, Connection, EpState};
@@ -12,6 +14,7 @@ use crate::am::{Geometry, MAX_PAYLOAD, Receiver};
 use crate::error::{Error, Result};
 use crate::os::guard::Cover;
 use crate::peer::wire::Address;
+use crate::report::counters;
 use crate::rma::access::Access;
 use crate::rma::remote_key::{Mappable, RemoteKey};
 use crate::runtime::Runtime;
@@ -23,6 +26,8 @@ use crate::ucx::base::pending::{Notice, Request};
 use crate::ucx::base::transport::{Completions, Endpoints, Interface, Offer};
 use crate::ucx::plugin::Node;
 use crate::ucx::quirks;
+
+const SET_UP_BYTES: usize = 48 << 10;
 
 impl Offer for Am {
     const NAME: &'static str = "xpshm";
@@ -62,7 +67,7 @@ impl Offer for Am {
     }
 
     fn cost(node: Node, operation: Option<u32>) -> Cost {
-        let cost = cost::of_messages(operation);
+        let cost = cost::of_messages(node.switch_points, operation);
         if node.neighbours.stage_for_gpu {
             cost.behind_ucx()
         } else {
@@ -85,6 +90,11 @@ impl Interface for Am {
             large_cells: settings.cells,
         };
         let block = local.arena.allocate(geometry.bytes())?;
+        // A failed allocation would abort, so the room for those that follow is asked for first.
+        let mut scratch = Vec::new();
+        (scratch.try_reserve_exact(one_sided::MAX_BCOPY + SET_UP_BYTES))
+            .map_err(|_| Error::System("allocating memory", Errno::ENOMEM))?;
+        scratch.shrink_to(one_sided::MAX_BCOPY);
         let address = local.address_of(&block, Self::KIND);
         let names = (local.id.token, address.serial);
         let receiver = Receiver::new(block.mapping(), geometry, names, settings.max_unexpected, 0);
@@ -93,7 +103,7 @@ impl Interface for Am {
             descriptors: Descriptors::new(params, &receiver.backlog)?,
             receiver,
             access: Access::new(&runtime.context),
-            scratch: Cell::new(Vec::with_capacity(one_sided::MAX_BCOPY)),
+            scratch: Cell::new(scratch),
             to_prepare: Cell::new(None),
             idle_polls_to_prepare: Cell::new(0),
             address,
@@ -150,6 +160,8 @@ impl Interface for Am {
 
     fn tick(&self) {
         self.receiver.tick();
+        counters::catch_up();
+        self.access.context.outgoing.forget();
         self.access.tidy();
     }
 

@@ -1,7 +1,13 @@
 //! What we tell UCP that our operations cost. It ranks transports by this, and from it works out
 //! where eager messages end and rendezvous begins.
 
+use crate::cpu::tuning::SwitchPoints;
 use crate::ucx::abi::flags::ep_op;
+
+/// What UCX's posix reports.
+const POSIX_BANDWIDTH: f64 = 15360.0 * 1024.0 * 1024.0;
+/// Above knem's. At `self`'s 20.3e9, UCP would send a process's messages to itself through us.
+const ZCOPY_BANDWIDTH: f64 = 19e9;
 
 /// In seconds, and bytes a second.
 #[derive(Clone, Copy)]
@@ -33,17 +39,21 @@ impl Cost {
 
 /// The cost of an operation, which UCP's new protocols go by. Without one, the interface's own
 /// figures, by which UCP picks transports and its old protocols switch to rendezvous.
-pub fn of_messages(operation: Option<u32>) -> Cost {
-    let (overhead, latency, bandwidth) = match operation {
+pub fn of_messages(points: SwitchPoints, operation: Option<u32>) -> Cost {
+    let (overhead, latency, bandwidth) = match (points, operation) {
         // All three kinds of message take one copy, but UCP adds one of its own to all but `am_zcopy`.
         // An overhead that outweighs it leaves to `am_short` all that fits, and makes `am_zcopy`
         // the choice for the fragments of the rest.
-        Some(ep_op::AM_ZCOPY) => (1.7e-6, 60e-9, 20e9),
-        Some(ep_op::AM_BCOPY) => (1.75e-6, 60e-9, 20e9),
-        Some(_) => (5e-9, 60e-9, 20e9),
+        (SwitchPoints::Ucx, Some(ep_op::AM_ZCOPY | ep_op::AM_BCOPY)) => {
+            (10e-9, 60e-9, POSIX_BANDWIDTH)
+        }
+        (_, Some(ep_op::AM_ZCOPY)) => (1.7e-6, 60e-9, 20e9),
+        (_, Some(ep_op::AM_BCOPY)) => (1.75e-6, 60e-9, 20e9),
+        (_, Some(_)) => (5e-9, 60e-9, 20e9),
         // Given any latency, the old protocols use rendezvous for all that outgrows one message. So
         // it is counted as the overhead of both ends, which ranks us between `self` and `posix`.
-        None => (30e-9, 0.0, 20e9),
+        (SwitchPoints::Zen, None) => (30e-9, 0.0, 20e9),
+        (_, None) => (5e-9, 60e-9, POSIX_BANDWIDTH * 1.1),
     };
     Cost {
         overhead,
@@ -52,16 +62,18 @@ pub fn of_messages(operation: Option<u32>) -> Cost {
     }
 }
 
-/// As [`of_messages`]. UCP takes eager messages to run at 3 GB/s, where the queue does 7 to 40, so the
-/// true start-up cost of a microsecond would bring in rendezvous far too early. These figures put
-/// the switch where the two were measured to meet: about 30 KiB for mapped memory, and 100 KiB for
-/// `process_vm_*`. The old protocols get only to 80 KiB, as more would rank us below knem.
-pub fn of_zcopy(has_xpmem: bool, operation: Option<u32>) -> Cost {
-    let (overhead, latency, bandwidth) = match (has_xpmem, operation) {
-        (true, Some(_)) => (4e-6, 60e-9, 40e9),
-        (true, None) => (1e-6, 60e-9, 40e9),
-        (false, Some(_)) => (20e-6, 60e-9, 24e9),
-        (false, None) => (1e-6, 9.2e-6, 36e9),
+/// As [`of_messages`]. UCP takes eager messages to be several times slower than the queue is, so these
+/// are not true costs. They put the switch where `docs/tuning.md` says.
+pub fn of_zcopy(points: SwitchPoints, is_mapped: bool, operation: Option<u32>) -> Cost {
+    let (overhead, latency, bandwidth) = match (points, is_mapped, operation) {
+        (SwitchPoints::Zen, true, Some(_)) => (4e-6, 60e-9, ZCOPY_BANDWIDTH),
+        (SwitchPoints::Zen, false, Some(_)) => (11.5e-6, 60e-9, ZCOPY_BANDWIDTH),
+        (SwitchPoints::Intel, _, Some(_)) => (0.4e-6, 60e-9, ZCOPY_BANDWIDTH),
+        (SwitchPoints::Ucx, _, Some(_)) => (0.5e-6, 60e-9, ZCOPY_BANDWIDTH),
+        // The bandwidth makes up for the latency, which would rank us below knem.
+        (SwitchPoints::Zen, false, None) => (1e-6, 6e-6, 36e9),
+        (SwitchPoints::Zen, true, None) => (1e-6, 60e-9, 40e9),
+        (_, _, None) => (1e-6, 60e-9, ZCOPY_BANDWIDTH),
     };
     Cost {
         overhead,

@@ -210,7 +210,9 @@ extern "C" fn event_arm<T: Transport>(iface: &Iface<T>, events: c_uint) -> Statu
                 .iter()
                 .all(|ep| progress::lets_us_sleep(ep))
         };
-        let may_sleep = (events & flags::UCT_EVENT_SEND_COMP == 0 || sends_allow())
+        // A get is part of a receive.
+        let heeds_sends = events & flags::UCT_EVENT_SEND_COMP != 0 || !T::HAS_MESSAGES;
+        let may_sleep = (!heeds_sends || sends_allow())
             && (events & flags::UCT_EVENT_RECV == 0 || iface.state.arm());
         if may_sleep { Ok(()) } else { Err(Status::BUSY) }
     })

@@ -38,28 +38,31 @@ pub(super) unsafe extern "C" fn unpack_13<T: Offer>(
     rkey: *mut Rkey,
     handle: *mut *mut c_void,
 ) -> Status {
-    status(|| {
-        // SAFETY: UCX passes what a peer's `mkey_pack` wrote.
-        let wire = unsafe { read_record::<Key>(packed, None) }?;
-        let runtime = Runtime::current().ok_or(Status::UNREACHABLE)?;
-        let mode = T::error_mode(component.plugin().node_with(&runtime));
-        let mut key = match RemoteKey::open(&runtime.context, wire, mode) {
-            Ok(key) => Box::new(key),
-            Err(malformed @ Error::Malformed(_)) => return Err(malformed.into()),
-            // UCP then sends the bytes as messages. Any other status can make it abort.
-            Err(_) => return Err(Status::UNREACHABLE),
-        };
-        if !T::accepts(&runtime, &mut key) {
-            return Err(Status::UNREACHABLE);
-        }
-        // The shortest path does not ask whether to trace.
-        if component.plugin().libuct.traces() {
-            key.forgo_direct();
-        }
-        // SAFETY: UCX passes two places for the answer.
-        unsafe { (*rkey, *handle) = (Rkey(Box::into_raw(key)), ptr::null_mut()) };
-        Ok(())
-    })
+    status(
+        #[inline(always)]
+        || {
+            // SAFETY: UCX passes what a peer's `mkey_pack` wrote.
+            let wire = unsafe { read_record::<Key>(packed, None) }?;
+            let runtime = Runtime::current().ok_or(Status::UNREACHABLE)?;
+            let mode = T::error_mode(component.plugin().node_with(&runtime));
+            let mut key = match RemoteKey::open(&runtime.context, wire, mode) {
+                Ok(key) => Box::new(key),
+                Err(malformed @ Error::Malformed(_)) => return Err(malformed.into()),
+                // UCP then sends the bytes as messages. Any other status can make it abort.
+                Err(_) => return Err(Status::UNREACHABLE),
+            };
+            if !T::accepts(&runtime, &mut key) {
+                return Err(Status::UNREACHABLE);
+            }
+            // The shortest path does not ask whether to trace.
+            if component.plugin().libuct.traces() {
+                key.forgo_direct();
+            }
+            // SAFETY: UCX passes two places for the answer.
+            unsafe { (*rkey, *handle) = (Rkey(Box::into_raw(key)), ptr::null_mut()) };
+            Ok(())
+        },
+    )
 }
 
 pub(super) unsafe extern "C" fn unpack_19<T: Offer>(

@@ -4,8 +4,11 @@
 use std::ffi::c_void;
 
 use super::state::{Entry, Zcopy};
+use crate::boundary::enter;
+use crate::rma::cooperate::Initiator;
 use crate::rma::many;
-use crate::span::{Buffer, Transfer};
+use crate::rma::path::Path;
+use crate::span::{Buffer, Direction, Transfer};
 use crate::ucx::abi::{Iov, Status};
 use crate::ucx::base::objects::Ep;
 use crate::ucx::base::pending::Notice;
@@ -27,6 +30,19 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
 ) -> Status {
     // SAFETY: UCX lends us the buffers until the operation completes.
     let parts = unsafe { spans(iov, count).map(|part| lent::<PUTS>(part.as_ptr(), part.len())) };
+    if !PUTS
+        && count == 1
+        && notice.is_some()
+        && let Some(local) = parts.clone().next()
+        && enter(
+            #[inline(always)]
+            || get_at_once(ep, Transfer { local, remote }, rkey),
+        )
+        && let Some(notice) = notice
+    {
+        enter(|| ep.queue(Entry::Notify(notice)));
+        return Status::INPROGRESS;
+    }
     status(|| {
         transfer(
             ep,
@@ -38,7 +54,20 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
     })
 }
 
+/// The shortest path, for a get that nobody will help with. Returns false if it does not apply.
+#[inline(always)]
+fn get_at_once<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>, transfer: Transfer, rkey: Rkey) -> bool {
+    let access = &ep.iface().state.helper.access;
+    transfer.len() > 0
+        && ep.is_unhindered()
+        && !ep.state.fenced.get()
+        && !ep.iface().traces()
+        && !Initiator::may_share(access, Path::Cma, transfer.len())
+        && (rkey.get()).is_ok_and(|key| access.get_at_once(key, transfer))
+}
+
 /// The parts are used until the operation completes.
+#[inline(never)]
 fn transfer<const SAFE: bool>(
     ep: &Ep<Zcopy<SAFE>>,
     mut parts: impl Iterator<Item = Buffer<'static>> + Clone,
@@ -65,7 +94,7 @@ fn transfer<const SAFE: bool>(
     // Parts too small to share go in one call.
     let joined_below = match initiator.leaves_to_owner(key, direction) {
         true => 0,
-        false => total.min(access.context.local.settings.cooperate_min),
+        false => total.min(access.context.local.settings.smallest_shared_copy()),
     };
     let (mut small, mut in_progress) = (Vec::new(), false);
     let outcome = parts.try_for_each(|local| {
@@ -83,7 +112,10 @@ fn transfer<const SAFE: bool>(
         true => Ok(()),
         false => many::copy(access, key, small.iter().copied()),
     });
-    if !in_progress {
+    // MPICH's callback for an active message crashes if it runs inside `ucp_am_recv_data_nbx`, which
+    // UCX's own transports never let it. So a get that is done says so in the next progress.
+    let completes_later = direction == Direction::Get && outcome.is_ok() && notice.is_some();
+    if !in_progress && !completes_later {
         return outcome.map_err(|error| ep.status_of(error));
     }
     ep.queue(Entry::Ended(outcome));

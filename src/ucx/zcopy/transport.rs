@@ -63,7 +63,11 @@ impl<const SAFE: bool> Offer for Zcopy<SAFE> {
     }
 
     fn cost(node: Node, operation: Option<u32>) -> Cost {
-        let cost = cost::of_zcopy(node.uses_xpmem || node.wants_heap, operation);
+        let cost = cost::of_zcopy(
+            node.switch_points,
+            node.uses_xpmem || node.wants_heap,
+            operation,
+        );
         if SAFE { cost.runner_up() } else { cost }
     }
 
@@ -181,7 +185,9 @@ impl<const SAFE: bool> Completions for Zcopy<SAFE> {
             Entry::Notify(notice) => notice.fire(ep.unreported.replace(Status::OK)),
             _ => {}
         };
-        std::iter::from_fn(next_finished).map(finish).count()
+        // A callback may start another transfer, and that another, for ever.
+        let most = ep.state.in_progress.borrow().len();
+        (std::iter::from_fn(next_finished).take(most).map(finish)).count()
     }
 
     fn arm_completions(ep: &Ep<Self>) -> bool {

@@ -25,6 +25,8 @@ pub struct Findings {
     pub mpi: mpi::Mpi,
     pub xpmem: xpmem::Xpmem,
     pub heap: heap::Heap,
+    /// Where rendezvous begins: `zen`, `intel` or `ucx`.
+    pub switch_points: &'static str,
     pub yama_scope: Option<u8>,
     pub paths: Paths,
     pub containers: Vec<Container>,
@@ -78,6 +80,7 @@ impl Findings {
             mpi,
             xpmem: xpmem::Xpmem::examine(&config.settings),
             heap: heap::Heap::examine(&config.settings),
+            switch_points: config.settings.switch_points.name(),
             yama_scope: paths::yama_scope(),
             paths,
             containers: Isolation::CONTAINERS.map(Container::examine).into(),

@@ -106,6 +106,12 @@ fn software(page: &mut Page, findings: &Findings) {
         if xpmem.verdict.usable { "ok" } else { "no" },
         &subject,
     );
+    let points = match findings.switch_points {
+        "zen" => "zen: as measured on AMD Zen 3 and Zen 4",
+        "intel" => "intel: as measured on Ice Lake",
+        _ => "ucx: where UCX's own transports have them",
+    };
+    page.line("Switch points", "", points);
 }
 
 fn container(page: &mut Page, container: &Container, findings: &Findings) {
