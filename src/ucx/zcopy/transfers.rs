@@ -8,12 +8,16 @@ use crate::boundary::enter;
 use crate::rma::cooperate::Initiator;
 use crate::rma::many;
 use crate::rma::path::Path;
+use crate::rma::remote_key::Mappable;
 use crate::span::{Buffer, Direction, Transfer};
 use crate::ucx::abi::{Iov, Status};
 use crate::ucx::base::objects::Ep;
 use crate::ucx::base::pending::Notice;
 use crate::ucx::base::rkey::Rkey;
 use crate::ucx::calls::{lent, spans, status};
+
+/// Below any switch point.
+const AT_ONCE_BYTES: usize = 4096;
 
 fn admit<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>) -> Result<(), Status> {
     ep.is_next()?;
@@ -114,7 +118,10 @@ fn transfer<const SAFE: bool>(
     });
     // MPICH's callback for an active message crashes if it runs inside `ucp_am_recv_data_nbx`, which
     // UCX's own transports never let it. So a get that is done says so in the next progress.
-    let completes_later = direction == Direction::Get && outcome.is_ok() && notice.is_some();
+    // A small one from allocated memory is no rendezvous, and would take twice as long.
+    let is_one_sided = total <= AT_ONCE_BYTES && matches!(key.mappable, Mappable::Arena(_));
+    let completes_later =
+        direction == Direction::Get && !is_one_sided && outcome.is_ok() && notice.is_some();
     if !in_progress && !completes_later {
         return outcome.map_err(|error| ep.status_of(error));
     }

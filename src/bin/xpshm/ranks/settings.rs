@@ -59,7 +59,8 @@ impl Settings {
         if self.with_plugin {
             let mut report = OsString::from("UCX_XPSHM_REPORT=");
             report.push(directory.join("reports"));
-            command.arg(report);
+            // A job has no report by default, so the timed one counts as little as it can.
+            command.arg(report).arg("UCX_XPSHM_REPORT_LIVE=n");
             command.arg(super::executable()?).args(["run", "--"]);
         }
         Ok(command)
