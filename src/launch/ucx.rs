@@ -64,7 +64,7 @@ impl<'a> Config<'a> {
             .collect()
     }
 
-    /// Why UCX will not offer the plugin, even with [`Config::variables`].
+    /// Why UCX will not offer the plugin, even with the variables that we set.
     pub fn left_out(&self) -> Option<LeftOut> {
         let name = &self.settings.name;
         if !self.settings.enable {
