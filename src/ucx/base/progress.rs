@@ -17,6 +17,7 @@ use crate::ucx::abi::Status;
 
 /// The most turns that each waiting endpoint gets in one call.
 const MAX_TURNS: usize = 256;
+const MOST_QUICK_POLLS: u32 = BEAT_POLLS / 4;
 
 /// Most calls find nothing, and only look at a word or two.
 pub extern "C" fn progress<T: Transport>(iface: &Iface<T>) -> c_uint {
@@ -56,7 +57,7 @@ extern "C" fn poll_thoroughly<T: Transport>(iface: &Iface<T>) -> c_uint {
         }
         let quick_polls = match iface.has_waiting.get() {
             true => 0,
-            false => iface.state.quick_polls().min(BEAT_POLLS / 4),
+            false => iface.state.quick_polls().min(MOST_QUICK_POLLS),
         };
         // Quick polls are counted when they are granted, and taken off again if they were not used.
         let unused = iface.quick_polls.replace(quick_polls);
@@ -67,6 +68,9 @@ extern "C" fn poll_thoroughly<T: Transport>(iface: &Iface<T>) -> c_uint {
             iface.polls.set(0);
             iface.state.beat();
             iface.runtime.put_server.serve_if_rung();
+            tick_if_due(iface);
+        } else if quick_polls == MOST_QUICK_POLLS && count == 0 {
+            // A program that polls seldom would take long to reach a beat.
             tick_if_due(iface);
         }
         count as c_uint
