@@ -128,7 +128,10 @@ impl World {
                 drain();
             }
         }
-        assert_eq!(received.len(), ended.iter().map(|(ids, _)| ids.len()).sum());
+        assert_eq!(
+            received.len(),
+            ended.iter().map(|(ids, _)| ids.len()).sum::<usize>()
+        );
         for (ids, _) in ended {
             assert!(
                 received
