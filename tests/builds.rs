@@ -150,7 +150,8 @@ fn own_ucx_with_its_xpmem_transport() {
     cases::build();
     vm::run(|| {
         each(["n", "y"], |protocols| {
-            let job = sending(Ucx::NEWEST, protocols).env("LD_LIBRARY_PATH", &lib);
+            let job = sending(Ucx::NEWEST, protocols).quick_start(Ucx::OLDEST);
+            let job = job.env("LD_LIBRARY_PATH", &lib);
             assert_reused_buffers_went_by_windows(&run_quietly(job.clone()));
 
             // Where one end does without the plugin, UCX's xpmem carries all, as it did.
@@ -168,7 +169,7 @@ fn own_ucx_with_its_xpmem_transport() {
                 "tags 1:UCX_XPSHM_VARIANT=none",
             ] {
                 let job = Library::Open.offer(ucp_on(Ucx::NEWEST, case));
-                let job = job.env("LD_LIBRARY_PATH", &lib);
+                let job = job.quick_start(Ucx::OLDEST).env("LD_LIBRARY_PATH", &lib);
                 let outcome =
                     run_quietly(job.envs([("UCX_TLS", "^tcp"), ("UCX_PROTO_ENABLE", protocols)]));
                 let least = if case.contains('=') {
