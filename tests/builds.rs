@@ -181,7 +181,7 @@ fn own_ucx_with_its_xpmem_transport() {
             }
         });
         // By the release's own protocols: the old ones of 1.23 have no put.
-        let job = Library::Open.offer(ucp_on(Ucx::NEWEST, "one_sided"));
+        let job = Library::Open.offer(ucp_on(Ucx::NEWEST, "one_sided").quick_start(Ucx::OLDEST));
         let outcome = run_quietly(job.env("LD_LIBRARY_PATH", &lib).env("UCX_TLS", "^tcp"));
         assert!(
             outcome.bytes().zero_copy() >= outcome.figure("large"),
