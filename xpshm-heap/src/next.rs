@@ -4,10 +4,12 @@
 //! stub that looks up the whole group, since calls arrive before any constructor has run.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int, c_long, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_void};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 /// An address, as C passes a pointer.
 pub type Address = usize;
+pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 pub type Handler = Option<unsafe extern "C" fn()>;
 
 /// Defines a module for each function, and `$resolve`, which looks them all up. A function's
@@ -99,10 +101,29 @@ hidden! { resolve_libc:
     calloc(count: usize, size: usize) -> Address { 0 }
 }
 
+/// The `dlsym` that ours hides. Only `dlvsym` can find one, and that finds the C library's.
+pub fn dlsym() -> Dlsym {
+    const FIRST_VERSION: &CStr = match cfg!(target_arch = "x86_64") {
+        true => c"GLIBC_2.2.5",
+        false => c"GLIBC_2.17",
+    };
+    static NEXT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+    // SAFETY: the C library has that version, and all that bear the name have this signature.
+    unsafe {
+        let function = |address| std::mem::transmute::<*mut c_void, Dlsym>(address);
+        if NEXT.load(Relaxed).is_null() {
+            let name = c"dlsym".as_ptr();
+            let of_libc = function(libc::dlvsym(libc::RTLD_NEXT, name, FIRST_VERSION.as_ptr()));
+            NEXT.store(of_libc(libc::RTLD_NEXT, name), Relaxed);
+        }
+        function(NEXT.load(Relaxed))
+    }
+}
+
 /// The definition of `name` in `scope`, as `dlsym` takes it.
 pub fn find(scope: *mut c_void, name: &CStr) -> Option<*mut c_void> {
     // SAFETY: the name is a C string, and callers pass a valid scope.
-    let found = unsafe { libc::dlsym(scope, name.as_ptr()) };
+    let found = unsafe { dlsym()(scope, name.as_ptr()) };
     if found.is_null() {
         // SAFETY: no precondition. It keeps our failure from the program's next `dlerror`.
         unsafe { libc::dlerror() };

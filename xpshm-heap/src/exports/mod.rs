@@ -3,6 +3,7 @@
 
 mod control;
 mod cxx;
+mod lookup;
 mod malloc;
 mod system;
 mod vendors;

@@ -169,7 +169,15 @@ unsafe extern "C-unwind" fn syscall(
     e: usize,
     f: usize,
 ) -> c_long {
-    // SAFETY: the caller's own call.
+    // This is also where the hooks of UCX and Open MPI end, if they were called past our `madvise`.
+    let empties_block = number == libc::SYS_madvise
+        && c as c_int == libc::MADV_DONTNEED
+        && shared_pages(a, b).is_some();
+    let c = match empties_block {
+        true => libc::MADV_REMOVE as usize,
+        false => c,
+    };
+    // SAFETY: the caller's own call, or one that does the same to shared memory.
     let call = || unsafe { next::syscall::call(number, a, b, c, d, e, f) };
     let copies = |flags: usize, stack: usize| flags & libc::CLONE_VM as usize == 0 && stack == 0;
     let is_fork = match number {
