@@ -17,9 +17,9 @@ use crate::space::Space;
 pub const SMALLEST: usize = 32 << 10;
 /// The largest block for which huge pages, and memory for zeros that are only read, hardly count.
 const MODEST: usize = 4 << 20;
-/// The cache's bounds. The upper one is glibc's too.
+/// The cache's bounds. The upper one holds a collective's scratch buffer, which glibc would map each time.
 const CACHE_MIN: usize = 4 << 20;
-const CACHE_MAX: usize = 64 << 20;
+const CACHE_MAX: usize = 128 << 20;
 /// Shared pages are slower to come by than private ones. So a program that has given back twice
 /// the budget within such a period gets large blocks only from the cache, for the rest of it.
 const CHURN_PERIOD: Duration = Duration::from_secs(30);
@@ -89,7 +89,7 @@ pub fn allocate(size: usize, align: usize, zeroed: bool) -> Option<Address> {
 impl Heap {
     /// Becomes the current heap, and serves.
     pub fn install(pages: Pages) -> Option<()> {
-        let cache_max = pages.count(CACHE_MAX.min(pages.len / 4));
+        let cache_max = pages.count(CACHE_MAX.min(pages.len / 2));
         let space = Space::new(pages.count(pages.len), pages.count(CACHE_MIN), cache_max)?;
         let (huge, largest) = match Policy::of_system() {
             policy if policy == Policy::Never || huge::can_collapse(&pages) => (policy, pages.len),
