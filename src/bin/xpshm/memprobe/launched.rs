@@ -111,6 +111,7 @@ fn sample(mpi: &Mpi, bytes: usize) -> Result<Sample> {
     mpi.barrier();
     bursts::of_rank(mpi.rank, mpi.size).try_for_each(|burst| mpi.burst(&burst))?;
     mpi.barrier();
+    mpi.poll_for(bursts::LULL);
     let after_bursts = Footprint::of(pid)?;
     let maps = fs::read("/proc/self/maps")?;
     Ok(Sample {

@@ -9,6 +9,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -84,6 +85,18 @@ impl Mpi {
         self.wait(request);
     }
 
+    /// Makes progress, by waiting for a message from this rank itself.
+    pub fn poll_for(&self, time: Duration) {
+        // SAFETY: an empty buffer is never used.
+        let mut request = unsafe { self.start(self.receive, self.rank, &[]) };
+        let start = Instant::now();
+        while start.elapsed() < time {
+            self.is_done(&mut request);
+        }
+        self.exchange([(self.rank, &[][..])], []);
+        self.wait(request);
+    }
+
     /// Sends and receives all these messages at once. Each comes with its peer's rank.
     pub fn exchange<'a>(
         &self,
@@ -136,17 +149,19 @@ impl Mpi {
         request
     }
 
-    /// Yields, as not every MPI does when ranks outnumber cores.
     fn wait(&self, mut request: Handle) {
+        while !self.is_done(&mut request) {}
+    }
+
+    /// If not, it yields, as not every MPI does when ranks outnumber cores.
+    fn is_done(&self, request: &mut Handle) -> bool {
         let (mut is_done, mut status) = (0, [0; 8]);
-        loop {
-            // SAFETY: the request is live, and `status` is larger than either ABI's.
-            unsafe { (self.test)(&mut request, &mut is_done, &mut status) };
-            if is_done != 0 {
-                return;
-            }
+        // SAFETY: the request is live, and `status` is larger than either ABI's.
+        unsafe { (self.test)(request, &mut is_done, &mut status) };
+        if is_done == 0 {
             std::thread::yield_now();
         }
+        is_done != 0
     }
 
     pub fn finalize(self) {

@@ -1,5 +1,7 @@
 //! Long bursts of messages, which touch the memory that a transport keeps for streams.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::pattern;
@@ -9,6 +11,8 @@ pub const MESSAGES: usize = 64;
 const SIZES: [usize; 2] = [4 << 10, 32 << 10];
 const NEIGHBOURS: usize = 4;
 const REPEATS: usize = 3;
+/// Ranks poll for this long afterwards, as the plugin gives memory back only a few times a second.
+pub const LULL: Duration = Duration::from_millis(500);
 
 /// A rank sends [`MESSAGES`] copies of `message` at once, and meanwhile takes as many one by one.
 pub struct Burst {

@@ -1,9 +1,11 @@
 //! Steers a job of UCP ranks.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 
+use super::bursts;
 use super::job::Job;
 use super::settings::Settings;
 
@@ -24,15 +26,20 @@ pub fn open(job: &mut Job, workers: &[usize]) -> Result<String> {
 
 /// Has every worker of each rank exchange a message with the job's first `partners(rank)` workers.
 pub fn greet(job: &mut Job, bytes: usize, partners: impl Fn(usize) -> usize) -> Result<()> {
-    talk(job, |rank| format!("greet {} {bytes}", partners(rank)))
+    talk(
+        job,
+        |rank| format!("greet {} {bytes}", partners(rank)),
+        Duration::ZERO,
+    )
 }
 
 /// Has each rank send long bursts to its neighbours. All must have greeted all.
 pub fn burst(job: &mut Job) -> Result<()> {
-    talk(job, |_| "burst".into())
+    talk(job, |_| "burst".into(), bursts::LULL)
 }
 
-fn talk(job: &mut Job, command: impl Fn(usize) -> String) -> Result<()> {
+fn talk(job: &mut Job, command: impl Fn(usize) -> String, lull: Duration) -> Result<()> {
     job.ask(job.size(), command)?;
+    std::thread::sleep(lull);
     job.ask(job.size(), |_| "rest".into()).map(drop)
 }
