@@ -24,8 +24,6 @@ pub struct Settings {
     pub xpmem: xpmem_shim::Options,
     /// The folder that gets a report at exit.
     pub report: Option<PathBuf>,
-    /// Whether the report has sizes, and is kept up to date.
-    pub report_live: bool,
     /// How much is logged to standard error.
     pub log: LevelFilter,
     /// The transport's name.
@@ -117,8 +115,6 @@ settings! {
         "Use this libxpmem and no other.";
     "REPORT" = "", report from path, "the path of a folder, or nothing",
         "Each process keeps its counters in a JSON file in this folder, for `xpshm report`.";
-    "REPORT_LIVE" = "y", report_live from flag, YES_OR_NO,
-        "Count the sizes of messages, and keep the report up to date while the job runs.";
     "LOG" = "off", log from level, "off, error, warn, info, debug or trace",
         "How much xpshm logs to standard error.";
     "NAME" = "xpshm", name from name, "1 to 9 letters, digits or underscores",
@@ -238,7 +234,6 @@ impl Default for Settings {
             enable: false,
             xpmem: xpmem_shim::Options::default(),
             report: None,
-            report_live: false,
             log: LevelFilter::OFF,
             name: String::new(),
             cma: false,

@@ -49,7 +49,9 @@ fn a_report_names_its_rank_its_host_and_why_a_path_was_not_used() {
 fn the_histogram_has_the_programs_messages_whichever_way_they_go() {
     let (count, rendezvous) = (7, ("UCX_RNDV_THRESH", "16k"));
     let ways = [
+        (100, ("UCX_RNDV_THRESH", "inf")),
         (3000, ("UCX_RNDV_THRESH", "inf")),
+        (MIB + 5, ("UCX_XPSHM_COOPERATE", "n")),
         (MIB + 5, ("UCX_RNDV_THRESH", "inf")),
         (MIB + 5, rendezvous),
         (MIB + 5, ("UCX_XPSHM_CMA", "n")),
@@ -76,7 +78,7 @@ fn the_counts_survive_an_abort_and_any_signal() {
         let outcome = job(mpi, size, count, ending).try_run();
         assert!(outcome.code != 0 && outcome.reports.len() == 2, "{outcome}");
         assert!(outcome.reports.iter().any(|it| !it.finished), "{outcome}");
-        let (sent, lag) = (size * count, if size < 4096 { 32 } else { 1024 });
+        let (sent, lag) = (size * count, 32);
         assert!(outcome.bytes().total() >= sent - sent / lag, "{outcome}");
         assert!(size < MIB || outcome.bytes().cma == sent, "{outcome}");
         assert!(bucket(&outcome, size).0 >= count - count / lag, "{outcome}");

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::format::{Envelope, FASTBOX_RETURNED, FastboxSlot, Mailbox, RETURNED, RINGS, claim};
+use super::format::{Envelope, FASTBOX_RETURNED, Mailbox, RETURNED, RINGS, Slot, claim};
 use super::ring::Ring;
 use crate::peer::owner::OwnerId;
 use crate::span::SpanMut;
@@ -115,13 +115,13 @@ impl Writer {
 
     /// The slot of the message that is `ahead` of the next one.
     #[inline(always)]
-    pub fn slot<'a>(&self, mailbox: &'a Mailbox, ahead: u64) -> &'a FastboxSlot {
+    pub fn slot<'a>(&self, mailbox: &'a Mailbox, ahead: u64) -> &'a Slot {
         mailbox.slot(self.index.get(), self.head().wrapping_add(ahead))
     }
 
     /// `slot` is the next message's, and was at hand.
     #[inline(always)]
-    pub fn publish(&self, slot: &FastboxSlot, envelope: Envelope) {
+    pub fn publish(&self, slot: &Slot, envelope: Envelope) {
         slot.envelope
             .store(envelope.numbered(self.head()).0, Release);
         self.head.set(self.head().wrapping_add(1));

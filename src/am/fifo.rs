@@ -1,7 +1,7 @@
 //! The FIFO that all senders share.
 //!
-//! A sender claims the next slot with one compare-and-swap, on the cache line that it is about to
-//! write anyway, fills it, and publishes its envelope.
+//! A sender claims the next slot with one compare-and-swap, fills it, and publishes its envelope. The
+//! claims lie apart from the slots, so that none has to wait for a line that the receiver is polling.
 //!
 //! A sender may be stopped in between. So when the next slot is claimed too, the receiver passes over
 //! it. It keeps the slot as a *straggler*, and looks at those before each later message, which keeps
@@ -11,7 +11,8 @@
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::format::{Envelope, FifoSlot, Mailbox, arrived, claim};
+use super::format::{Envelope, Mailbox, Place, Slot, arrived, claim};
+use super::policy::lines::Lines;
 use crate::peer::owner::OwnerId;
 
 /// A slot's claim word: the next position at which the slot is free, above its last claimant's index in
@@ -38,7 +39,7 @@ impl Claim {
 #[inline(always)]
 fn is_claimed(mailbox: &Mailbox, position: u64) -> bool {
     // Pairs with the release in `Producer::claim`: that sender's earlier messages can be seen.
-    !Claim(mailbox.fifo_slot(position).claim.load(Acquire)).is_free_at(position)
+    !Claim(mailbox.fifo_claim(position).load(Acquire)).is_free_at(position)
 }
 
 /// Positions wrap.
@@ -106,10 +107,11 @@ impl Producer {
     pub fn claim(&self, mailbox: &Mailbox) -> Option<u64> {
         let len = mailbox.fifo.len() as u64;
         let position = self.search(mailbox, |position| {
-            let word = &mailbox.fifo_slot(position).claim;
+            let word = mailbox.fifo_claim(position);
             let ours = Claim::new(position.wrapping_add(len), self.index);
-            // A load would fetch the line only to share it. A wrong guess fetches it for writing.
-            let mut seen = Claim::new(position, self.index);
+            // A load alone would fetch the line only to share it.
+            Lines::at(word, 0).own();
+            let mut seen = Claim(word.load(Relaxed));
             while seen.is_free_at(position) {
                 match word.compare_exchange(seen.0, ours.0, AcqRel, Relaxed) {
                     Ok(_) => return true,
@@ -153,6 +155,8 @@ pub struct Consumer {
     has_stragglers: Cell<bool>,
     /// For each slot: whether its next position is void.
     is_void: Box<[Cell<bool>]>,
+    /// How many are, so that the flags need seldom be read.
+    voids: Cell<usize>,
 }
 
 impl Consumer {
@@ -160,7 +164,9 @@ impl Consumer {
     pub fn new(mailbox: &Mailbox, start: u64) -> Self {
         if start != 0 {
             for position in (0..mailbox.fifo.len() as u64).map(|step| start.wrapping_add(step)) {
-                (mailbox.fifo_slot(position).claim).store(Claim::new(position, 0).0, Relaxed);
+                mailbox
+                    .fifo_claim(position)
+                    .store(Claim::new(position, 0).0, Relaxed);
             }
             mailbox.control.fifo_tail.store(start, Relaxed);
             mailbox.control.fifo_read.store(start, Relaxed);
@@ -170,6 +176,7 @@ impl Consumer {
             next: Cell::new(start),
             stragglers: RefCell::new(Vec::with_capacity(mailbox.fifo.len())),
             has_stragglers: Cell::new(false),
+            voids: Cell::new(0),
             is_void: vec![Cell::new(false); mailbox.fifo.len()].into(),
         }
     }
@@ -187,7 +194,7 @@ impl Consumer {
     /// Whether a message can be waiting anywhere but at [`Self::next`].
     #[inline(always)]
     pub fn is_irregular(&self) -> bool {
-        self.has_stragglers.get() || self.void_flag(self.next()).get()
+        self.has_stragglers.get() || self.voids.get() != 0 && self.void_flag(self.next()).get()
     }
 
     /// Whether [`Self::take`] has anything to do.
@@ -196,13 +203,12 @@ impl Consumer {
         is_claimed(mailbox, self.next()) || self.is_irregular()
     }
 
-    /// Hands one message to `deliver`, if there is any.
+    /// Hands the message at some position to `deliver`, if there is any.
     #[inline(always)]
-    pub fn take(&self, mailbox: &Mailbox, deliver: impl Fn(Envelope, &FifoSlot)) -> bool {
-        let slot = mailbox.fifo_slot(self.next());
-        match arrived(&slot.envelope, self.next()) {
+    pub fn take(&self, mailbox: &Mailbox, deliver: impl Fn(Envelope, u64)) -> bool {
+        match arrived(&mailbox.fifo_slot(self.next()).envelope, self.next()) {
             Some(envelope) if !self.is_irregular() => {
-                deliver(envelope, slot);
+                deliver(envelope, self.next());
                 self.step(mailbox);
                 true
             }
@@ -211,12 +217,26 @@ impl Consumer {
         }
     }
 
+    /// The same if the next message lies in its slot, opens no fastbox, and has none to wait for.
+    #[inline(always)]
+    pub fn take_short(&self, mailbox: &Mailbox, deliver: impl Fn(Envelope, &Slot)) -> bool {
+        let slot = mailbox.fifo_slot(self.next());
+        let is_plain = |it: &Envelope| it.place() == Place::Inline && it.opens().is_none();
+        let found = arrived(&slot.envelope, self.next()).filter(is_plain);
+        let Some(envelope) = found.filter(|_| !self.is_irregular()) else {
+            return false;
+        };
+        deliver(envelope, slot);
+        self.step(mailbox);
+        true
+    }
+
     #[inline(never)]
-    fn take_irregularly(&self, mailbox: &Mailbox, deliver: &dyn Fn(Envelope, &FifoSlot)) -> bool {
+    fn take_irregularly(&self, mailbox: &Mailbox, deliver: &dyn Fn(Envelope, u64)) -> bool {
         let Some((position, envelope)) = self.find(mailbox) else {
             return false;
         };
-        deliver(envelope, mailbox.fifo_slot(position));
+        deliver(envelope, position);
         if position == self.next() {
             self.step(mailbox);
         } else {
@@ -266,11 +286,12 @@ impl Consumer {
         let is_this_slot = |position: &u64| position.wrapping_sub(next) % len == 0;
         let is_held = self.stragglers.borrow().iter().any(is_this_slot);
         if is_held {
-            let word = &mailbox.fifo_slot(next).claim;
+            let word = mailbox.fifo_claim(next);
             let claimant = Claim(word.load(Relaxed)).sender();
             word.store(Claim::new(next.wrapping_add(2 * len), claimant).0, Relaxed);
         }
-        self.void_flag(next).set(is_held);
+        let was_void = self.void_flag(next).replace(is_held);
+        (self.voids).set(self.voids.get() + usize::from(is_held) - usize::from(was_void));
         self.step(mailbox);
     }
 
@@ -295,7 +316,7 @@ impl Consumer {
     /// Each straggler's position, and who is writing it.
     pub fn stragglers(&self, mailbox: &Mailbox) -> Vec<(u64, u64)> {
         let writer = |&position: &u64| {
-            let index = Claim(mailbox.fifo_slot(position).claim.load(Relaxed)).sender();
+            let index = Claim(mailbox.fifo_claim(position).load(Relaxed)).sender();
             Some((
                 position,
                 mailbox.senders.get(usize::from(index))?.load(Relaxed),

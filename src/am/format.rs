@@ -18,10 +18,10 @@ const fn sized(real: usize, in_models: usize) -> usize {
 pub const MAX_PAYLOAD: usize = sized((16 << 10) + 64, 120);
 /// With a [ticket](super::backlog) in front.
 pub const MAX_MESSAGE: usize = MAX_PAYLOAD + 8;
-/// The longest message that lies in a fastbox's slot.
+/// The longest message that lies in a slot.
 pub const MAX_INLINE: usize = sized(120, 56);
-/// The same for the FIFO's slots, and for small cells.
-pub const MAX_SMALL: usize = sized(624, 48);
+/// The same for the annex of a FIFO slot, and for a small cell.
+pub const MAX_SMALL: usize = sized(640, 64);
 pub const MAX_FASTBOXES: usize = 32;
 /// The first fastboxes have a ring for payloads. The others borrow cells, which bounds the memory.
 pub const RINGS: usize = 3;
@@ -35,7 +35,6 @@ const RING_BOUNDS: [usize; RINGS + 1] = [
 /// Each payload in a ring takes a multiple of this.
 pub const RING_SPACING: usize = sized(1024, CACHE_LINE);
 const SMALL_CELLS_PER_LARGE: usize = 3;
-const SMALL_CELL: usize = MAX_SMALL + 16;
 const LARGE_CELL: usize = MAX_MESSAGE.next_multiple_of(APART);
 /// So many processes can be told apart as the writers of FIFO slots.
 const SENDERS: usize = sized(4096, 4);
@@ -73,13 +72,7 @@ layout! {
         pub fastbox_owners: [Word; MAX_FASTBOXES],
     }
 
-    pub struct FifoSlot: (16 + MAX_SMALL) bytes {
-        pub claim: Word,
-        pub envelope: Word,
-        pub payload: Bytes<MAX_SMALL>,
-    }
-
-    pub struct FastboxSlot: (8 + MAX_INLINE) bytes {
+    pub struct Slot: (8 + MAX_INLINE) bytes {
         pub envelope: Word,
         pub payload: Bytes<MAX_INLINE>,
     }
@@ -124,16 +117,18 @@ impl Geometry {
     }
 
     /// The start of each part after [`Control`], and the end of the last.
-    fn offsets(self) -> [usize; 10] {
+    fn offsets(self) -> [usize; 12] {
         let mut end = size_of::<Control>();
         [
             8 * self.cells(),
             self.fastboxes * size_of::<Tails>(),
-            self.fifo_slots() * size_of::<FifoSlot>(),
+            8 * self.fifo_slots(),
+            self.fifo_slots() * size_of::<Slot>(),
             8 * SENDERS,
-            self.small_cells() * SMALL_CELL,
+            self.fifo_slots() * MAX_SMALL,
+            self.small_cells() * MAX_SMALL,
             self.large_cells * LARGE_CELL,
-            self.fastboxes * self.slots * size_of::<FastboxSlot>(),
+            self.fastboxes * self.slots * size_of::<Slot>(),
             RING_BOUNDS[self.fastboxes.min(RINGS)],
             8 * TICKETS,
             0,
@@ -146,16 +141,19 @@ impl Geometry {
     }
 
     pub fn bytes(self) -> usize {
-        self.offsets()[9]
+        self.offsets()[11]
     }
 }
 
 /// A mapped mailbox. Its geometry is read once, so later damage cannot lead outside it.
 pub struct Mailbox {
     pub control: Shared<Control>,
-    pub fastbox_slots: Shared<[FastboxSlot]>,
+    pub fastbox_slots: Shared<[Slot]>,
     pub tails: Shared<[Tails]>,
-    pub fifo: Shared<[FifoSlot]>,
+    pub fifo: Shared<[Slot]>,
+    /// Apart from the slots, whose lines the receiver polls.
+    fifo_claims: Shared<[Word]>,
+    annexes: Region,
     pub geometry: Geometry,
     rings: Region,
     small_cells: Region,
@@ -179,8 +177,10 @@ impl Mailbox {
         let [
             owners,
             tails,
+            claims,
             fifo,
             senders,
+            annexes,
             small,
             large,
             slots,
@@ -193,6 +193,8 @@ impl Mailbox {
             fastbox_slots: array(mapping, slots, geometry.fastboxes * geometry.slots),
             tails: array(mapping, tails, geometry.fastboxes),
             fifo: array(mapping, fifo, geometry.fifo_slots()),
+            fifo_claims: array(mapping, claims, geometry.fifo_slots()),
+            annexes: Region::of(mapping, annexes, small - annexes),
             geometry,
             rings: Region::of(mapping, rings, tickets - rings),
             small_cells: Region::of(mapping, small, large - small),
@@ -248,14 +250,26 @@ impl Mailbox {
 
     /// The slot of a fastbox's message number `count`.
     #[inline(always)]
-    pub fn slot(&self, fastbox: usize, count: u64) -> &FastboxSlot {
+    pub fn slot(&self, fastbox: usize, count: u64) -> &Slot {
         let slots = self.geometry.slots;
         &self.fastbox_slots[fastbox * slots + (count as usize & (slots - 1))]
     }
 
     #[inline(always)]
-    pub fn fifo_slot(&self, position: u64) -> &FifoSlot {
+    pub fn fifo_slot(&self, position: u64) -> &Slot {
         &self.fifo[position as usize & (self.fifo.len() - 1)]
+    }
+
+    #[inline(always)]
+    pub fn fifo_claim(&self, position: u64) -> &Word {
+        &self.fifo_claims[position as usize & (self.fifo_claims.len() - 1)]
+    }
+
+    /// Room for a longer payload, which belongs to whoever has claimed that slot.
+    #[inline(always)]
+    pub fn annex(&self, position: u64) -> SpanMut<'_> {
+        let slot = position as usize & (self.fifo.len() - 1);
+        self.annexes.span().part(slot * MAX_SMALL, MAX_SMALL)
     }
 
     /// For one of the first [`RINGS`] fastboxes.
@@ -269,7 +283,7 @@ impl Mailbox {
     #[inline(always)]
     pub fn cell(&self, cell: usize) -> SpanMut<'_> {
         match cell.checked_sub(self.geometry.small_cells()) {
-            None => self.small_cells.span().part(cell * SMALL_CELL, SMALL_CELL),
+            None => self.small_cells.span().part(cell * MAX_SMALL, MAX_SMALL),
             Some(large) => self.large_cells.span().part(large * LARGE_CELL, LARGE_CELL),
         }
     }
@@ -281,6 +295,7 @@ pub enum Place {
     Inline = 0,
     Ring = 1,
     Cell = 2,
+    Annex = 3,
 }
 
 /// The word that publishes a message.
@@ -334,7 +349,7 @@ impl Envelope {
         self.0 as u32 & Self::NUMBER_MASK == Self::number(count)
     }
 
-    /// Whether it is that message, and all of it lies in the first cache line of a fastbox's slot.
+    /// Whether it is that message, and all of it lies in the first cache line of its slot.
     #[inline(always)]
     pub fn is_short_number(self, count: u64) -> bool {
         const PLACE_MASK: u32 = 3 << 17;
@@ -347,7 +362,8 @@ impl Envelope {
         match self.0 >> 17 & 3 {
             0 => Place::Inline,
             1 => Place::Ring,
-            _ => Place::Cell,
+            2 => Place::Cell,
+            _ => Place::Annex,
         }
     }
 

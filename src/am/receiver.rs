@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use super::backlog::Backlog;
 use super::fifo::Consumer;
-use super::format::{Envelope, FifoSlot, Geometry, MAX_FASTBOXES, MAX_MESSAGE, Mailbox, Place};
+use super::format::{Envelope, Geometry, MAX_FASTBOXES, MAX_MESSAGE, Mailbox, Place};
 use super::format::{RETURNED, RINGS, STARVED, arrived};
-use super::policy::polling::{Polling, Source, members};
+use super::policy::polling::{Polling, members};
 use super::policy::prefetch::{self, Prefetcher};
 use super::policy::traffic::TrafficPattern;
 use super::sleep::Sleeper;
@@ -145,10 +145,7 @@ impl Receiver {
             .filter(|index| self.open.get() & 1 << index != 0);
         let in_fastbox = || watched.and_then(|index| Some((index, self.next_in(index)?)));
         if self.traffic.delay.is_due() {
-            let has_come = || match self.polling.last_source() {
-                Source::Fastbox => in_fastbox().is_some(),
-                Source::Fifo => self.fifo_has_arrived(),
-            };
+            let has_come = || in_fastbox().is_some() || self.fifo_has_arrived();
             self.traffic
                 .delay
                 .await_reply(|| self.prefetcher.while_polling(), has_come);
@@ -225,23 +222,39 @@ impl Receiver {
     #[inline(never)]
     fn drain_fifo(&self, handle: &impl Fn(Message)) -> usize {
         let mut count = 0;
-        while count < BATCH_MESSAGES && self.take_from_fifo(handle) {
+        while count < BATCH_MESSAGES && (self.take_short(handle) || self.take_from_fifo(handle)) {
             count += 1;
-            if !self.polling.goes_on_in_fifo(&self.traffic) {
+            // With no message there, `take` would look at the claims, and take their line from the senders.
+            if !self.polling.goes_on_in_fifo(&self.traffic) || !self.fifo_has_arrived() {
                 break;
             }
         }
         count as usize
     }
 
+    /// The smallest messages get a way that does little else.
     #[inline(always)]
+    fn take_short(&self, handle: &impl Fn(Message)) -> bool {
+        self.fifo.take_short(&self.mailbox, |envelope, slot| {
+            self.traffic.receive_by_fifo();
+            self.polling.note_fifo(0);
+            deliver(envelope, slot.payload.span(), handle);
+        })
+    }
+
+    #[inline(never)]
     fn take_from_fifo(&self, handle: &impl Fn(Message)) -> bool {
-        self.fifo.take(&self.mailbox, |envelope, slot: &FifoSlot| {
+        self.fifo.take(&self.mailbox, |envelope, position| {
             let streaming = self.traffic.receive_by_fifo();
             self.polling.note_fifo(envelope.len());
-            if envelope.place() == Place::Inline {
-                prefetch::payload(*slot.payload.span(), envelope.len());
-                deliver(envelope, slot.payload.span(), handle);
+            let buffer = match envelope.place() {
+                Place::Inline => Some(self.mailbox.fifo_slot(position).payload.span()),
+                Place::Annex => Some(self.mailbox.annex(position)),
+                _ => None,
+            };
+            if let Some(buffer) = buffer {
+                prefetch::payload(*buffer, envelope.len());
+                deliver(envelope, buffer, handle);
             } else {
                 self.deliver_from_cell(envelope, streaming, handle);
             }
@@ -267,6 +280,9 @@ impl Receiver {
             self.drain_stream(index, handle)
         } else {
             // In a conversation the sender already owns the next slot, and looking would delay the reply.
+            if self.traffic.is_first_of_pair() {
+                prefetch::second_of_pair(&self.mailbox, index, tail.get(), first);
+            }
             self.deliver_from_fastbox(index, tail.get(), first, false, handle);
             self.polling.note_last(index, first.len());
             1

@@ -94,8 +94,11 @@ impl Sender {
         contents: impl Contents,
     ) -> Result<Sent, Full> {
         if !self.has_slot_at_hand() {
-            if self.fastbox.index().is_none() {
-                return self.send_by_fifo(traffic, params, contents);
+            if !self.has_fastbox() {
+                return match params.capacity {
+                    ..=MAX_INLINE => self.send_in_fifo_slot(traffic, params, contents),
+                    _ => self.send_by_fifo(traffic, params, contents),
+                };
             }
             if !self.fastbox.look_for_slots(&self.mailbox) {
                 return Err(Full);
@@ -209,6 +212,28 @@ impl Sender {
         Ok(self.sent(len, non_temporal))
     }
 
+    #[inline(always)]
+    fn send_in_fifo_slot(
+        &self,
+        traffic: &TrafficPattern,
+        params: SendParams,
+        contents: impl Contents,
+    ) -> Result<Sent, Full> {
+        let position = self.fifo.claim(&self.mailbox).ok_or(Full)?;
+        let buffer = self.mailbox.fifo_slot(position).payload.span();
+        let len = write(contents, buffer, 0, params.capacity, false);
+        let envelope = Envelope::new(Place::Inline, params.am_id, len, 0);
+        self.publish_in_fifo(traffic, position, envelope);
+        Ok(self.sent(len, false))
+    }
+
+    #[inline(always)]
+    fn publish_in_fifo(&self, traffic: &TrafficPattern, position: u64, envelope: Envelope) {
+        let leased = (self.leasing).consider(self.route(), traffic, (self.us, position));
+        fifo::publish(&self.mailbox, position, envelope.opening(leased));
+        self.prewriter.after_fifo(&self.mailbox, traffic, position);
+    }
+
     #[inline(never)]
     fn send_by_fifo(
         &self,
@@ -238,26 +263,16 @@ impl Sender {
                 (Envelope::new(Place::Cell, am_id, len, cell), None)
             }
             unused => {
-                let len = write(
-                    contents,
-                    mailbox.fifo_slot(position).payload.span(),
-                    0,
-                    capacity,
-                    false,
-                );
-                (Envelope::new(Place::Inline, am_id, len, 0), unused)
+                let (place, buffer) = match capacity {
+                    ..=MAX_INLINE => (Place::Inline, mailbox.fifo_slot(position).payload.span()),
+                    _ => (Place::Annex, mailbox.annex(position)),
+                };
+                let len = write(contents, buffer, 0, capacity, false);
+                (Envelope::new(place, am_id, len, 0), unused)
             }
         };
-        let leased = self
-            .leasing
-            .consider(self.route(), traffic, (self.us, position));
-        fifo::publish(
-            mailbox,
-            position,
-            envelope.with_non_temporal(non_temporal).opening(leased),
-        );
+        self.publish_in_fifo(traffic, position, envelope.with_non_temporal(non_temporal));
         unused.inspect(|&cell| cells::free(mailbox, cell));
-        self.prewriter.after_fifo(mailbox, traffic, position);
         Ok(self.sent(envelope.len(), non_temporal))
     }
 
@@ -351,9 +366,8 @@ impl Sender {
         Ticket::take(&self.mailbox, first)
     }
 
-    /// Once the receiver has gone: keeps nothing of its memory. The mailbox then reads as closed.
-    pub fn let_go(&self) {
-        self.mailbox.control.mapping().let_go();
+    /// Ends [`Self::is_unheard`], until the next message.
+    pub fn forget_last(&self) {
         self.fifo.forget_last();
     }
 }

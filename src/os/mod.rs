@@ -12,4 +12,5 @@ pub mod huge_pages;
 pub mod limits;
 pub mod membarrier;
 pub mod pages;
+pub mod slabs;
 pub mod thread;

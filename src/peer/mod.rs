@@ -5,6 +5,7 @@ pub mod directory;
 pub mod header;
 pub mod liveness;
 pub mod local;
+pub mod mailboxes;
 pub mod open;
 pub mod owner;
 pub mod page_query;

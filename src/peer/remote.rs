@@ -14,11 +14,12 @@ use super::allocations::{AllocationId, Allocations};
 use super::header::{Facts, Header};
 use super::liveness;
 use super::local::Local;
+use super::mailboxes::{Mailboxes, MappedMailbox};
 use super::open::{Opened, SharedBy, open_through_proc};
 use super::owner::OwnerId;
 use super::page_query::{Question, Reply};
 use super::wakeup::ring_doorbell;
-use super::wire::ProcessId;
+use super::wire::{Address, ProcessId};
 use crate::error::{Error, Result};
 use crate::os::cma::AddressSpace;
 use crate::os::datagram::{self, Name};
@@ -54,6 +55,7 @@ pub struct Peer {
     /// For each XPMEM segment: its permit, or when that was refused.
     permits: Mutex<Vec<(u64, std::result::Result<Permit, Instant>)>>,
     allocations: Allocations,
+    mailboxes: Mailboxes,
     unanswered: Mutex<Option<Question>>,
     had_closed: AtomicBool,
 }
@@ -112,6 +114,7 @@ impl Peer {
             cma_withdrawn: AtomicBool::new(false),
             permits: Mutex::default(),
             allocations: Allocations::new(),
+            mailboxes: Mailboxes::default(),
             unanswered: Mutex::default(),
             had_closed: AtomicBool::new(false),
         })
@@ -170,6 +173,11 @@ impl Peer {
             // A hold through the description that we share with the owner would never end.
             (store.reopened().as_ref().unwrap_or(&store)).map_and_hold(offset, len)
         })
+    }
+
+    /// Maps one of its mailboxes, or finds it mapped.
+    pub fn map_mailbox(&self, address: Address) -> Result<Arc<MappedMailbox>> {
+        (self.mailboxes).get_or_map(address, || self.map(address.offset, address.len as usize))
     }
 
     /// Maps one of its allocations, or finds it mapped.

@@ -80,7 +80,8 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
     let sum = bytes.chunks(8).zip(1..).fold(0u64, |sum, (chunk, place)| {
         let mut word = [0; 8];
         word[..chunk.len()].copy_from_slice(chunk);
-        sum.wrapping_add(mix(u64::from_ne_bytes(word) ^ mix(place)))
+        let product = u128::from(u64::from_ne_bytes(word)) * u128::from(mix(place) | 1);
+        sum.wrapping_add(product as u64 ^ (product >> 64) as u64)
     });
     ((sum ^ sum >> 32) as u32).to_ne_bytes()
 }

@@ -1,6 +1,6 @@
 //! How many bytes went by each path, and in messages of what size.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::mirror::Mirror;
@@ -25,13 +25,16 @@ const FIRST_BUCKET: usize = Counter::Uncached as usize + 1;
 /// The `Counter`s, and then the messages and the bytes of each bucket.
 const COUNTS: usize = FIRST_BUCKET + 2 * BUCKETS;
 
-/// A count in the file lags by no more than this part of it, as each update costs a quarter of a microsecond.
-/// For small messages that would show, so theirs may lag more until the next tick.
-fn lag_divisor(size: u64) -> u64 {
-    if size < 4096 { 32 } else { 1024 }
-}
+/// The buckets of small operations, on which the time for counting would show.
+const SMALL_BUCKETS: usize = 4;
+const SMALL_BYTES: u64 = bucket_start(SMALL_BUCKETS);
+/// So many small operations' bytes fit in half a word, with room to spare.
+const MOST_TALLIED: u64 = 1 << 16;
 
-pub fn bucket_start(bucket: usize) -> u64 {
+/// A count in the file lags by no more than this part of it, as each update costs a quarter of a microsecond.
+const LAG_DIVISOR: u64 = 32;
+
+pub const fn bucket_start(bucket: usize) -> u64 {
     if bucket == 0 { 0 } else { 16 << (2 * bucket) }
 }
 
@@ -45,32 +48,77 @@ fn bucket_of(size: u64) -> usize {
     ((size | 16).ilog2() as usize / 2 - 2).min(BUCKETS - 1)
 }
 
-#[derive(Default)]
-struct Count {
-    value: AtomicU64,
-    /// Past this value, the file is brought up to date.
-    due: AtomicU64,
+/// The commonest operations, which cost the same to count with a report as without.
+#[derive(Clone, Copy)]
+pub enum Common {
+    /// A message in one piece, behind UCP's shortest header.
+    Message,
+    /// A one-sided operation on a peer's arena.
+    Access,
 }
 
-impl Count {
+impl Common {
+    pub const MESSAGE_HEADER_BYTES: usize = 8;
+
+    /// The path that so many operations take, and how many bytes it carries for them.
     #[inline(always)]
-    fn add(&self, amount: u64) {
-        (self.value).store(self.value.load(Relaxed).wrapping_add(amount), Relaxed);
+    fn carried(self, operations: u64, bytes: u64) -> (Counter, u64) {
+        let headers = operations * Self::MESSAGE_HEADER_BYTES as u64;
+        match self {
+            Self::Message => (Counter::Queue, headers + bytes),
+            Self::Access => (Counter::Memfd, bytes),
+        }
+    }
+
+    /// What a tally adds to which counts.
+    fn amounts(self, bucket: usize, tally: u64) -> [(usize, u64); 3] {
+        let (operations, bytes) = (tally >> 32, u64::from(tally as u32));
+        let (path, carried) = self.carried(operations, bytes);
+        let [first, second] = bucket_counts(bucket);
+        [
+            (path as usize, carried),
+            (first, operations),
+            (second, bytes),
+        ]
     }
 }
 
-/// One interface's counts. One thread at a time adds to them, and any may read.
+/// What has yet to be entered in the ledger.
+#[derive(Default)]
+struct Pending {
+    value: AtomicU64,
+    most: AtomicU64,
+    is_in_use: AtomicBool,
+}
+
+impl Pending {
+    /// Returns whether it is due.
+    #[inline(always)]
+    fn add(&self, amount: u64) -> bool {
+        let value = self.value.load(Relaxed).wrapping_add(amount);
+        self.value.store(value, Relaxed);
+        value > self.most.load(Relaxed)
+    }
+}
+
+/// One interface's counts. One thread at a time adds to them, and whoever holds the ledger may read.
+#[derive(Default)]
 #[repr(C, align(64))]
 pub struct Counters {
-    /// Without a report, only the `Counter`s are kept.
+    /// For each [`Common`] operation and small bucket: how many there were, above their bytes.
+    tallies: [[Pending; SMALL_BUCKETS]; 2],
+    /// Without a report, the histogram is not kept whole.
     pub is_reported: bool,
-    counts: [Count; COUNTS],
+    counts: [Pending; COUNTS],
 }
 
 /// The counts of all interfaces, open or closed.
 #[derive(Default)]
 pub struct Ledger {
     all: Vec<Arc<Counters>>,
+    entered: [u64; COUNTS],
+    /// For each count, how many [`Pending`] share its lag.
+    users: [u64; COUNTS],
     pub is_reported: bool,
     pub mirror: Option<Mirror>,
 }
@@ -88,25 +136,30 @@ impl Counters {
         let index = all.iter_mut().position(is_idle).unwrap_or_else(|| {
             all.push(Arc::new(Self {
                 is_reported: *is_reported,
-                counts: Default::default(),
+                ..Self::default()
             }));
             all.len() - 1
         });
         Arc::clone(&all[index])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&self, counter: Counter, bytes: usize) {
-        self.add_and(counter, bytes, |_| ());
+        self.add_to(counter as usize, bytes as u64);
     }
 
-    /// Adds, and if there is a report goes on to `more`. Without one, that costs a single test.
+    /// Counts an operation both on its path and in the histogram.
     #[inline(always)]
-    pub fn add_and(&self, counter: Counter, bytes: usize, more: impl FnOnce(&Self)) {
-        self.counts[counter as usize].add(bytes as u64);
-        if self.is_reported {
-            self.publish_if_due(counter as usize, bytes as u64);
-            more(self);
+    pub fn add_common(&self, common: Common, size: usize) {
+        if size as u64 >= SMALL_BYTES {
+            let (path, carried) = common.carried(1, size as u64);
+            self.add_to(path as usize, carried);
+            return self.add_message(size);
+        }
+        let bucket = (1..SMALL_BUCKETS).map(|it| usize::from(size as u64 >= bucket_start(it)));
+        let bucket = bucket.sum::<usize>();
+        if self.tallies[common as usize][bucket].add(1 << 32 | size as u64) {
+            self.enter_tally(common, bucket);
         }
     }
 
@@ -114,7 +167,9 @@ impl Counters {
     #[inline(always)]
     pub fn add_message(&self, size: usize) {
         if self.is_reported {
-            self.add_to_bucket(size as u64);
+            let [messages, bytes] = bucket_counts(bucket_of(size as u64));
+            self.add_to(messages, 1);
+            self.add_to(bytes, size as u64);
         }
     }
 
@@ -123,92 +178,152 @@ impl Counters {
         let after = before.saturating_add(more as u64);
         let [messages, bytes] = bucket_counts(bucket_of(before));
         if before > 0 && bucket_of(before) == bucket_of(after) {
-            return self.add_to(bytes, more as u64, after);
+            return self.add_to(bytes, more as u64);
         }
         if before > 0 {
-            for (index, amount) in [(messages, 1), (bytes, before)] {
-                let value = &self.counts[index].value;
-                value.store(value.load(Relaxed).saturating_sub(amount), Relaxed);
-                self.publish(index, after);
-            }
+            self.add_to(messages, 1u64.wrapping_neg());
+            self.add_to(bytes, before.wrapping_neg());
         }
-        self.add_to_bucket(after);
+        self.add_message(after as usize);
+    }
+
+    /// Brings the file up to date with these counts, unless another thread is at it.
+    pub fn catch_up(&self) {
+        for (common, bucket, _) in self.tallies().filter(|&(.., tally)| tally != 0) {
+            self.enter_tally(common, bucket);
+        }
+        let is_pending = |&index: &usize| self.counts[index].value.load(Relaxed) != 0;
+        (0..COUNTS).filter(is_pending).for_each(|it| self.enter(it));
     }
 
     #[inline(always)]
-    fn add_to_bucket(&self, size: u64) {
-        let [messages, bytes] = bucket_counts(bucket_of(size));
-        self.add_to(messages, 1, size);
-        self.add_to(bytes, size, size);
-    }
-
-    #[inline(always)]
-    fn add_to(&self, index: usize, amount: u64, size: u64) {
-        self.counts[index].add(amount);
-        self.publish_if_due(index, size);
-    }
-
-    #[inline(always)]
-    fn publish_if_due(&self, index: usize, size: u64) {
-        let Count { value, due } = &self.counts[index];
-        if value.load(Relaxed) > due.load(Relaxed) {
-            self.publish(index, size);
+    fn add_to(&self, index: usize, amount: u64) {
+        if self.counts[index].add(amount) {
+            self.enter(index);
         }
     }
 
-    /// It never waits: if another thread is at it, the next add tries again.
+    /// It never waits: if another thread has the ledger, the next add tries again.
     #[cold]
     #[inline(never)]
-    fn publish(&self, index: usize, size: u64) {
-        let Ok(mut ledger) = LEDGER.get().try_lock() else {
-            return;
+    fn enter(&self, index: usize) {
+        if let Ok(mut ledger) = LEDGER.get().try_lock() {
+            let pending = &self.counts[index];
+            ledger.enter(pending, [(index, pending.value.swap(0, Relaxed))]);
+            pending.most.store(ledger.allowed_lag(index), Relaxed);
+        }
+    }
+
+    /// The same, but it waits rather than let the tally overflow.
+    #[cold]
+    #[inline(never)]
+    fn enter_tally(&self, common: Common, bucket: usize) {
+        let pending @ Pending { value, most, .. } = &self.tallies[common as usize][bucket];
+        let mut ledger = match LEDGER.get().try_lock() {
+            Ok(ledger) => ledger,
+            Err(_) if value.load(Relaxed) >> 32 < 2 * MOST_TALLIED => return,
+            Err(_) => lock(LEDGER.get()),
         };
-        ledger.publish(index);
-        let Count { value, due } = &self.counts[index];
-        let value = value.load(Relaxed);
-        due.store(value.saturating_add(value / lag_divisor(size)), Relaxed);
+        ledger.enter(pending, common.amounts(bucket, value.swap(0, Relaxed)));
+        let operations = (ledger.allowed_lag(bucket_counts(bucket)[0])).min(MOST_TALLIED);
+        most.store(operations << 32 | u64::from(u32::MAX), Relaxed);
+    }
+
+    fn tallies(&self) -> impl Iterator<Item = (Common, usize, u64)> {
+        [Common::Message, Common::Access]
+            .into_iter()
+            .flat_map(move |common| {
+                let tallies = self.tallies[common as usize].iter().enumerate();
+                tallies.map(move |(bucket, it)| (common, bucket, it.value.load(Relaxed)))
+            })
+    }
+
+    fn pending(&self) -> impl Iterator<Item = (usize, u64)> {
+        let counts = self.counts.iter().map(|it| it.value.load(Relaxed));
+        let tallied = (self.tallies()).flat_map(|(common, bucket, it)| common.amounts(bucket, it));
+        counts.enumerate().chain(tallied)
     }
 }
 
 impl Ledger {
     pub fn totals(&self) -> [u64; COUNTS] {
-        std::array::from_fn(|index| self.total(index))
+        let mut totals = self.entered;
+        for (index, amount) in self.all.iter().flat_map(|it| it.pending()) {
+            totals[index] = totals[index].wrapping_add(amount);
+        }
+        totals
     }
 
     pub fn publish_all(&mut self) {
-        (0..COUNTS).for_each(|index| self.publish(index));
+        for (index, total) in self.totals().into_iter().enumerate() {
+            self.publish(index, total);
+        }
     }
 
-    fn publish(&mut self, index: usize) {
-        let total = self.total(index);
-        self.mirror.take_if(|mirror| !mirror.set(index, total));
+    fn enter(&mut self, from: &Pending, amounts: impl IntoIterator<Item = (usize, u64)>) {
+        let is_new = !from.is_in_use.swap(true, Relaxed);
+        for (index, amount) in amounts {
+            self.users[index] += u64::from(is_new);
+            self.entered[index] = self.entered[index].wrapping_add(amount);
+            self.publish(index, self.entered[index]);
+        }
     }
 
-    fn total(&self, index: usize) -> u64 {
-        let values = self
-            .all
-            .iter()
-            .map(|it| it.counts[index].value.load(Relaxed));
-        values.fold(0, u64::saturating_add)
+    fn allowed_lag(&self, index: usize) -> u64 {
+        match self.is_reported {
+            true => self.entered[index] / LAG_DIVISOR / self.users[index],
+            false => u64::MAX,
+        }
     }
-}
 
-/// Brings the file up to date, unless another thread is at it.
-pub fn catch_up() {
-    if let Ok(mut ledger) = LEDGER.get().try_lock()
-        && ledger.mirror.is_some()
-    {
-        ledger.publish_all();
+    fn publish(&mut self, index: usize, count: u64) {
+        self.mirror.take_if(|mirror| !mirror.set(index, count));
     }
 }
 
 pub fn total(counter: Counter) -> u64 {
-    lock(LEDGER.get()).total(counter as usize)
+    lock(LEDGER.get()).totals()[counter as usize]
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn tallies_come_to_the_same_as_counting_each_operation() {
+        let [tallied, plain] = [(); 2].map(|()| {
+            let counters = Counters {
+                is_reported: true,
+                ..Counters::default()
+            };
+            let all = counters
+                .tallies
+                .as_flattened()
+                .iter()
+                .chain(&counters.counts);
+            all.for_each(|it| it.most.store(u64::MAX, Relaxed));
+            Arc::new(counters)
+        });
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let size = random.usize(..1 << 14) >> random.u8(..12);
+            let (common, path, header) = match random.bool() {
+                true => (Common::Message, Counter::Queue, 8),
+                false => (Common::Access, Counter::Memfd, 0),
+            };
+            tallied.add_common(common, size);
+            plain.add(path, header + size);
+            plain.add_message(size);
+        }
+        let totals = |counters| {
+            let ledger = Ledger {
+                all: vec![counters],
+                ..Ledger::default()
+            };
+            ledger.totals()
+        };
+        assert_eq!(totals(tallied), totals(plain));
+    }
 
     #[test]
     fn each_size_has_the_bucket_that_starts_at_or_below_it() {

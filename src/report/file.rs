@@ -34,7 +34,7 @@ struct Report {
 static REPORT: PerProcess<Mutex<Report>> = PerProcess::new();
 
 /// Starts the report, before any counters are opened. Only the first call counts.
-pub fn start(folder: &Path, is_live: bool, xpmem: Option<&Result<Xpmem, Unusable>>) {
+pub fn start(folder: &Path, xpmem: Option<&Result<Xpmem, Unusable>>) {
     static HOOKED: AtomicBool = AtomicBool::new(false);
     extern "C" fn at_exit() {
         boundary::catch(finish, || ());
@@ -55,7 +55,7 @@ pub fn start(folder: &Path, is_live: bool, xpmem: Option<&Result<Xpmem, Unusable
         }
         None => {}
     }
-    lock(LEDGER.get()).is_reported = is_live;
+    lock(LEDGER.get()).is_reported = true;
     report.refresh();
     if !HOOKED.swap(true, Relaxed) {
         thread::at_exit(at_exit);
@@ -119,9 +119,7 @@ impl Report {
         };
         let mut ledger = lock(LEDGER.get());
         let template = Template::new(&ledger.totals(), |counts| json::render(&self.facts, counts));
-        if let Ok(file) = replace(path, &template.text)
-            && ledger.is_reported
-        {
+        if let Ok(file) = replace(path, &template.text) {
             ledger.mirror = Mirror::new(&file, template);
         }
     }

@@ -52,8 +52,9 @@ impl Access {
         (self.chooser).is_reused(&self.mapper, key, key.wire.start, key.wire.len as usize)
     }
 
-    /// Detaches from peers that have died.
+    /// Detaches from peers that have died, and brings the report up to date.
     pub fn tidy(&self) {
+        self.counters.catch_up();
         self.mapper.forget_dead(&self.context.directory);
     }
 
@@ -72,14 +73,22 @@ impl Access {
     /// whether it is done. If not, [`Self::copy`] starts afresh, and finds out why.
     #[inline(always)]
     pub fn get_at_once(&self, key: &RemoteKey, transfer: Transfer) -> bool {
-        let is_done = matches!(
-            (&key.mappable, transfer.local),
-            (Mappable::No, Buffer::Get(_))
-        ) && (key.allows(transfer.remote, transfer.len(), rights::GET)).is_ok()
-            && key.cma().and_then(|space| space.copy(transfer)).is_ok()
-            && key.is_valid().is_ok();
+        let Transfer { local, remote } = transfer;
+        if key.allows(remote, local.len(), rights::GET).is_err() {
+            return false;
+        }
+        let (path, copied) = match (&key.mappable, key.in_arena(remote, local.len())) {
+            (Mappable::No, _) => (Path::Cma, key.cma().and_then(|space| space.copy(transfer))),
+            (_, Some(mapped)) => {
+                let _cover = Cover::renew();
+                (Path::Arena, try_transfer(local, mapped, local.len()))
+            }
+            _ => return false,
+        };
+        let is_done = copied.is_ok() && key.is_valid().inspect_err(|_| clear_if_freed(key)).is_ok();
         if is_done {
-            self.counters.add(Counter::Cma, transfer.len());
+            self.count(path, local.len());
+            self.counters.add_message(local.len());
         }
         is_done
     }

@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -18,6 +19,8 @@ use crate::sync::lock;
 pub struct Registry {
     local: Arc<Local>,
     table: Mutex<Table>,
+    /// Whether anything was ever allocated. Until then, a key is made without the lock.
+    has_allocated: AtomicBool,
 }
 
 #[derive(Default)]
@@ -66,6 +69,7 @@ impl Registry {
         Arc::new(Self {
             local: Arc::clone(local),
             table: Mutex::default(),
+            has_allocated: AtomicBool::new(false),
         })
     }
 
@@ -125,6 +129,7 @@ impl Registry {
             start: life.start,
             len: life.len,
         };
+        self.has_allocated.store(true, Relaxed);
         lock(&self.table).allocations.insert(life.start, backing);
         Ok(Allocation { life, block })
     }
@@ -134,9 +139,8 @@ impl Registry {
     #[inline(always)]
     pub fn describe(&self, start: u64, len: u64, rights: u32) -> Key {
         let holds = |backing: &Backing| covers(backing.start, backing.len, start, len);
-        let in_arena = (lock(&self.table).allocations.range(..=start).next_back())
-            .map(|(_, &backing)| backing)
-            .filter(holds);
+        let last_before = || Some(*lock(&self.table).allocations.range(..=start).next_back()?.1);
+        let in_arena = (self.has_allocated.load(Relaxed).then(last_before).flatten()).filter(holds);
         let in_segment = || {
             let xpmem = self.local.xpmem.as_ref()?;
             let extent = xpmem.covering(start as usize, len as usize).ok()?;
@@ -218,7 +222,7 @@ impl Registration {
     }
 
     fn withdraw(&mut self, wait_for_writers: bool) {
-        let Registry { local, table } = &*self.registry;
+        let Registry { local, table, .. } = &*self.registry;
         let slot = std::mem::replace(&mut self.slot, Key::NO_SLOT);
         if slot == Key::NO_SLOT || local.is_inherited() {
             return;

@@ -49,7 +49,7 @@ impl Runtime {
         crate::log::start(settings.log);
         let xpmem = find_xpmem(settings)?;
         if let Some(folder) = &settings.report {
-            report::file::start(folder, settings.report_live, Some(&xpmem));
+            report::file::start(folder, Some(&xpmem));
         }
         let context = Context::new(Local::new(settings, xpmem.ok())?);
         let put_server = Arc::new(PutServer::new(&context)?);

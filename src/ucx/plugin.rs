@@ -78,7 +78,7 @@ impl Plugin {
             tracing::warn!("stepping aside: {limit} leaves too little room");
             if let Some(folder) = &settings.report {
                 report::note_ucx(self.libuct.release.minor);
-                report::start(folder, false, None);
+                report::start(folder, None);
                 let cause = format_args!("{limit} leaves too little room");
                 report::note_obstacle(Counter::Queue, cause, "Raise that limit.");
             }

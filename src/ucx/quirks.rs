@@ -3,7 +3,9 @@
 use std::cell::Cell;
 
 use super::abi::flags::UCT_AM_ID_MAX;
+use crate::cpu::copy::copy;
 use crate::error::Error;
+use crate::span::{Span, SpanMut};
 
 /// A wire-up request.
 pub const WIREUP: u8 = 1;
@@ -22,7 +24,7 @@ const HANDSHAKES: [u8; 4] = [READY_TO_SEND, FETCHED, READY_TO_RECEIVE, 16];
 /// Whether it is a valid id, with no flag, of whose arrival the plugin need take no note.
 #[inline(always)]
 pub fn is_plain(id: u8) -> bool {
-    const NOTED: u32 = 1 << WIREUP | 1 << FETCHED | 1 << READY_TO_RECEIVE;
+    const NOTED: u32 = 1 << WIREUP | 1 << READY_TO_SEND | 1 << FETCHED | 1 << READY_TO_RECEIVE;
     usize::from(id) < UCT_AM_ID_MAX && NOTED >> id & 1 == 0
 }
 
@@ -45,6 +47,31 @@ pub const MAX_BCOPY: usize = 8 << 10;
 
 /// To keep a longer message that comes without a descriptor, UCP makes a pool of half a megabyte.
 pub const MAX_CHEAPLY_KEPT: usize = 1024;
+
+thread_local!(static IN_TAGGED_REQUEST: Cell<bool> = const { Cell::new(false) });
+
+/// Delivers a rendezvous's request. If its receive is posted, UCP makes the get meanwhile.
+#[inline(always)]
+pub fn deliver_request(request: Span, deliver: impl FnOnce()) {
+    const OPCODE_OFFSET: usize = 40;
+    const TAGGED: u8 = 0;
+    let mut opcode = [!TAGGED];
+    if request.len() > OPCODE_OFFSET {
+        copy(SpanMut::of(&mut opcode), request.part(OPCODE_OFFSET, 1));
+    }
+    IN_TAGGED_REQUEST.set(opcode == [TAGGED]);
+    deliver();
+    IN_TAGGED_REQUEST.set(false);
+}
+
+/// Whether a get that is done may say so as it returns. Ask once for each.
+///
+/// UCX's own transports say so in a later progress, and MPICH's callback for an active message crashes
+/// if it runs inside `ucp_am_recv_data_nbx`. A tagged message that has just come is in a progress already.
+#[inline(always)]
+pub fn get_may_end_at_once() -> bool {
+    IN_TAGGED_REQUEST.replace(false)
+}
 
 thread_local!(static IN_WIREUP: Cell<bool> = const { Cell::new(false) });
 

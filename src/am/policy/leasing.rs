@@ -56,8 +56,7 @@ impl Leasing {
         {
             return None;
         }
-        let is_crowded = traffic.peers.get() > tuning::CROWD_PEERS;
-        let ring_bytes = if is_crowded {
+        let ring_bytes = if traffic.is_crowded() {
             tuning::CROWDED_RING_BYTES
         } else {
             usize::MAX

@@ -7,7 +7,7 @@
 mod burst;
 mod distance;
 pub mod leasing;
-mod lines;
+pub mod lines;
 mod poll_delay;
 pub mod polling;
 pub mod prefetch;

@@ -9,18 +9,10 @@ use super::traffic::TrafficPattern;
 use crate::am::format::{MAX_FASTBOXES, MAX_PAYLOAD};
 use crate::cpu::tuning::{BATCH_MESSAGES, QUICK_POLLS};
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Source {
-    #[default]
-    Fifo,
-    Fastbox,
-}
-
 /// Sets of fastboxes are bit masks.
 #[derive(Default)]
 pub struct Polling {
     watched: Cell<Option<u8>>,
-    last_source: Cell<Source>,
     hot: Cell<u32>,
     /// Those heard from since the last ageing.
     heard: Cell<u32>,
@@ -95,17 +87,11 @@ impl Polling {
             .map(|index| usize::from(index) % MAX_FASTBOXES)
     }
 
-    #[inline(always)]
-    pub fn last_source(&self) -> Source {
-        self.last_source.get()
-    }
-
     /// A fastbox has had a message.
     #[inline(always)]
     pub fn note(&self, index: usize) {
         self.hot.set(self.hot.get() | 1 << index);
         self.heard.set(self.heard.get() | 1 << index);
-        self.last_source.set(Source::Fastbox);
     }
 
     #[inline(always)]
@@ -115,7 +101,6 @@ impl Polling {
 
     #[inline(always)]
     pub fn note_fifo(&self, len: usize) {
-        self.last_source.set(Source::Fifo);
         (self.fifo_fragments).set([self.fifo_fragments.get()[1], len >= MAX_PAYLOAD]);
     }
 

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 
 use super::lines::Lines;
-use crate::am::format::{Envelope, FastboxSlot, Mailbox};
+use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
 use crate::am::ring;
 use crate::cpu::tuning::{
     IN_FLIGHT_BYTES, POLLED_PAYLOAD_BYTES, PULLED_BYTES, STREAM_PREFETCH_BYTES,
@@ -33,7 +33,7 @@ impl Prefetcher {
 
     /// For `len` bytes in a slot, in a conversation.
     #[inline(always)]
-    pub fn for_slot<'a>(&self, slot: &FastboxSlot, next: impl Fn() -> &'a FastboxSlot, len: usize) {
+    pub fn for_slot<'a>(&self, slot: &Slot, next: impl Fn() -> &'a Slot, len: usize) {
         let mut expected = Lines::default();
         if 8 + len > CACHE_LINE {
             Lines::at(slot, CACHE_LINE).read();
@@ -44,7 +44,7 @@ impl Prefetcher {
 
     /// For a payload at the start of `buffer`. The next slot is given in a stream.
     #[inline(always)]
-    pub fn for_ring(&self, buffer: Span, envelope: Envelope, next_slot: Option<&FastboxSlot>) {
+    pub fn for_ring(&self, buffer: Span, envelope: Envelope, next_slot: Option<&Slot>) {
         let (offset, len) = (envelope.ring_offset(), envelope.len());
         let this = Lines::from(
             buffer,
@@ -102,9 +102,25 @@ pub fn cell(mailbox: &Mailbox, cell: usize, envelope: Envelope, streaming: bool)
     pull_from_memory(*mailbox.cell(cell), envelope);
 }
 
+/// For a message like the first, which is a fastbox's number `count`.
+#[inline(always)]
+pub fn second_of_pair(mailbox: &Mailbox, fastbox: usize, count: u64, first: Envelope) {
+    let (slot, len) = (mailbox.slot(fastbox, count.wrapping_add(1)), first.len());
+    Lines::at(slot, 0).read();
+    match first.place() {
+        Place::Inline if 8 + len > CACHE_LINE => Lines::at(slot, CACHE_LINE).read(),
+        Place::Ring if fastbox < RINGS && len <= IN_FLIGHT_BYTES => {
+            let mut payload = Lines::from(*mailbox.ring(fastbox), len);
+            payload.start += ring::end_of(first.ring_offset(), len);
+            payload.read();
+        }
+        _ => {}
+    }
+}
+
 /// In a stream whose messages take both lines of their slots.
 #[inline(always)]
-pub fn long_slots(this: &FastboxSlot, next: &FastboxSlot) {
+pub fn long_slots(this: &Slot, next: &Slot) {
     for line in [
         Lines::at(this, CACHE_LINE),
         Lines::at(next, 0),

@@ -143,10 +143,8 @@ impl Prewriter {
         if traffic.send(&self.run) {
             slot(PREWRITE_MESSAGES / 2).own();
         } else {
+            // Among many peers, replies take too uneven a time to be waited for.
             traffic.expect_reply(slot(1), Lines::default());
-            if self.run.is_lone_request() {
-                traffic.delay.expect_reply();
-            }
         }
     }
 
@@ -213,9 +211,12 @@ impl Prewriter {
 #[inline(always)]
 fn expect_reply(route: Route, run: &Run, traffic: &TrafficPattern, inline: usize, payload: Lines) {
     let slot = route.fastbox.slot(route.mailbox, 0);
+    traffic.sends_pairs.set(run.is_pair());
     if run.is_lone_request() {
         prewrite_slot(route, 0, inline);
         traffic.delay.expect_reply();
+    } else if run.is_pair() {
+        prewrite_slot(route, 1, inline);
     }
     let rest = if 8 + inline > CACHE_LINE {
         Lines::at(slot, CACHE_LINE)

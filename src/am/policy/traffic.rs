@@ -4,10 +4,11 @@
 //! made for several messages at once.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::lines::Lines;
 use super::poll_delay::PollDelay;
-use crate::cpu::tuning::{CONVERSATION_MESSAGES, LONG_RUN_MESSAGES};
+use crate::cpu::tuning::{CONVERSATION_MESSAGES, CROWD_PEERS, LONG_RUN_MESSAGES};
 
 /// Shared by a worker's receiver and all of its senders. Its counts wrap.
 #[derive(Default)]
@@ -18,9 +19,11 @@ pub struct TrafficPattern {
     /// Where a reply like our last message would go: its slot, and its payload.
     reply_slot: Cell<Lines>,
     reply_payload: Cell<Lines>,
+    /// Whether our last two messages went together, as the peer's then do.
+    pub(super) sends_pairs: Cell<bool>,
     pub(in crate::am) delay: PollDelay,
-    /// How many other processes this one has met.
-    pub peers: Cell<usize>,
+    /// UCX's own thread may connect to a peer, and so set it.
+    is_crowded: AtomicBool,
 }
 
 /// One sender's messages since its worker last received one.
@@ -33,6 +36,23 @@ pub struct Run {
 }
 
 impl TrafficPattern {
+    /// Notes how many other processes this one has met.
+    pub fn note_peers(&self, peers: usize) {
+        self.is_crowded.store(peers > CROWD_PEERS, Relaxed);
+    }
+
+    /// Whether this is a full node, where memory counts for more than a copy.
+    #[inline(always)]
+    pub fn is_crowded(&self) -> bool {
+        self.is_crowded.load(Relaxed)
+    }
+
+    /// After a message whose answer may have to wait for a long copy.
+    #[inline(always)]
+    pub fn expect_slow_reply(&self) {
+        self.delay.cancel();
+    }
+
     pub(super) fn received_by_fifo(&self) -> u32 {
         self.received_by_fifo.get()
     }
@@ -65,6 +85,12 @@ impl TrafficPattern {
             > CONVERSATION_MESSAGES
     }
 
+    /// Whether another message is likely to lie behind the one that was just noted.
+    #[inline(always)]
+    pub(in crate::am) fn is_first_of_pair(&self) -> bool {
+        self.sends_pairs.replace(false)
+    }
+
     /// What [`Self::send`] would return.
     #[inline(always)]
     pub(super) fn would_stream(&self, run: &Run) -> bool {
@@ -95,6 +121,11 @@ impl Run {
     #[inline(always)]
     pub(super) fn has_just_begun(&self) -> bool {
         self.sent.get() == 1
+    }
+
+    #[inline(always)]
+    pub(super) fn is_pair(&self) -> bool {
+        self.sent.get() == 2
     }
 
     /// Whether messages go one at a time. Pairs mostly cross with the peer's, which are then already due.

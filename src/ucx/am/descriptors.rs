@@ -1,11 +1,12 @@
 //! Receive descriptors: private copies of buffered messages, which a handler may keep.
 //!
 //! A kept message never holds up the queue. But the copy costs, so a handler that lets large
-//! messages go is given most of them in place, without the descriptor flag.
+//! messages go is given most of them in place, without the descriptor flag. Not so on a full node:
+//! to keep one of those, UCP makes pools that it never gives back.
 #![allow(unsafe_code)]
 
-use std::alloc::{self, Layout};
-use std::cell::{Cell, RefCell};
+use std::alloc::Layout;
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::rc::Rc;
@@ -16,6 +17,7 @@ use crate::boundary::enter;
 use crate::cpu::copy::copy;
 use crate::cpu::tuning::{COUNTED_BACKLOG_BYTES, OFFER_EVERY_MESSAGES, UNKEPT_MESSAGES};
 use crate::error::{Error, Result};
+use crate::os::slabs::Slabs;
 use crate::span::{Span, SpanMut};
 use crate::ucx::abi::flags::{UCT_AM_ID_MAX, UCT_CB_PARAM_FLAG_DESC, iface_param_field as field};
 use crate::ucx::abi::{AmHandler, IfaceParams, RecvDesc, Status};
@@ -23,7 +25,6 @@ use crate::ucx::abi::{AmHandler, IfaceParams, RecvDesc, Status};
 /// A kept message should not take much more memory than it needs.
 const CAPACITIES: [usize; 4] = [SMALL, 1280, 4352, MAX_PAYLOAD];
 const SMALL: usize = 256;
-const MAX_SPARE: usize = 64;
 
 /// What lies just before a descriptor's headroom. UCX finds `release` through its last word.
 #[repr(C, packed)]
@@ -39,10 +40,9 @@ struct Label {
 #[repr(C)]
 struct Pool {
     release: RecvDesc,
-    layout: Layout,
+    slabs: Slabs,
     headroom: usize,
     data_offset: usize,
-    spare: RefCell<Vec<NonNull<u8>>>,
     backlog: Rc<Backlog>,
 }
 
@@ -59,43 +59,13 @@ impl Pool {
             .checked_next_multiple_of(align)?
             - align_offset;
         let layout = Layout::from_size_align(data_offset.checked_add(capacity)?, align).ok()?;
-        let pool = Self {
+        Some(Rc::new(Self {
             release: RecvDesc { cb: release },
-            layout,
+            slabs: Slabs::new(layout)?,
             headroom,
             data_offset,
-            spare: RefCell::new(Vec::with_capacity(MAX_SPARE)),
             backlog: Rc::clone(backlog),
-        };
-        pool.give(pool.take()?);
-        Some(Rc::new(pool))
-    }
-
-    fn take(&self) -> Option<NonNull<u8>> {
-        // SAFETY: the layout is not empty.
-        self.spare
-            .borrow_mut()
-            .pop()
-            .or_else(|| NonNull::new(unsafe { alloc::alloc(self.layout) }))
-    }
-
-    fn give(&self, descriptor: NonNull<u8>) {
-        let mut spare = self.spare.borrow_mut();
-        if spare.len() < MAX_SPARE {
-            spare.push(descriptor);
-        } else {
-            // SAFETY: `take` allocated it, and nobody has it any more.
-            unsafe { alloc::dealloc(descriptor.as_ptr(), self.layout) };
-        }
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        for descriptor in self.spare.take() {
-            // SAFETY: `take` allocated it, and it is spare.
-            unsafe { alloc::dealloc(descriptor.as_ptr(), self.layout) };
-        }
+        }))
     }
 }
 
@@ -106,7 +76,7 @@ unsafe extern "C" fn release(_: *mut RecvDesc, headroom: *mut c_void) {
         let pool = Rc::from_raw(label.pool);
         pool.backlog.let_go(label.bytes);
         pool.backlog.redeem(label.ticket);
-        pool.give(NonNull::new_unchecked(
+        pool.slabs.give(NonNull::new_unchecked(
             headroom.cast::<u8>().sub(pool.data_offset - pool.headroom),
         ));
     });
@@ -146,14 +116,29 @@ impl Descriptors {
         })
     }
 
+    /// Gives back what a burst has taken, once none of it is kept.
+    pub fn shrink(&self) {
+        self.pools.iter().for_each(|pool| pool.slabs.shrink());
+    }
+
     /// Calls the handler with a descriptor, or returns false if it should get the message in place.
-    pub fn offer(&self, id: u8, handler: AmHandler, payload: Span, ticket: Option<u64>) -> bool {
+    pub fn offer(
+        &self,
+        id: u8,
+        handler: AmHandler,
+        (payload, ticket): (Span, Option<u64>),
+        is_crowded: bool,
+    ) -> bool {
         let (len, unkept) = (payload.len(), &self.unkept[usize::from(id)]);
         let Some(class) = CAPACITIES.iter().position(|&capacity| len <= capacity) else {
             return false;
         };
         let pool = &self.pools[class];
-        if len > SMALL && !self.always && pool.backlog.bytes() < COUNTED_BACKLOG_BYTES {
+        if len > SMALL
+            && !self.always
+            && !is_crowded
+            && pool.backlog.bytes() < COUNTED_BACKLOG_BYTES
+        {
             let has_waited = unkept.get() == UNKEPT_MESSAGES + OFFER_EVERY_MESSAGES - 1;
             unkept.set(if has_waited {
                 UNKEPT_MESSAGES
@@ -164,7 +149,7 @@ impl Descriptors {
                 return false;
             }
         }
-        let Some(descriptor) = pool.take() else {
+        let Some(descriptor) = pool.slabs.take() else {
             return false;
         };
         let bytes = if len > SMALL { len } else { 0 };

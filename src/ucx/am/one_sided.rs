@@ -8,7 +8,7 @@ use crate::boundary::enter;
 use crate::cpu::atomic::{self, Operation};
 use crate::cpu::copy::try_transfer;
 use crate::cpu::routines::VECTOR_MIN;
-use crate::report::counters::Counter;
+use crate::report::counters::Common;
 use crate::rma::key::rights;
 use crate::span::{Buffer, SpanMut, Transfer};
 use crate::ucx::abi::flags::atomic_op;
@@ -40,8 +40,7 @@ fn direct(rkey: &Rkey, remote: u64, len: usize, right: u32) -> Option<SpanMut<'_
 
 #[inline(always)]
 fn count_direct(ep: &Ep<Am>, len: usize) {
-    let counters = &ep.iface().state.access.counters;
-    counters.add_and(Counter::Memfd, len, move |it| it.add_message(len));
+    (ep.iface().state.access.counters).add_common(Common::Access, len);
 }
 
 /// Returns whether it is done.

@@ -15,9 +15,6 @@ use crate::ucx::quirks;
 pub fn deliver(iface: &Iface<Am>, Message { am_id, payload }: Message) {
     if quirks::is_plain(am_id) && !iface.traces() {
         call_in_place(iface.handler(am_id), payload);
-    } else if matches!(am_id, quirks::FETCHED | quirks::READY_TO_RECEIVE) && !iface.traces() {
-        note_handshake(iface, am_id);
-        call_in_place(iface.handler(am_id), payload);
     } else {
         deliver_any(iface, am_id, payload);
     }
@@ -40,24 +37,22 @@ fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
         iface.trace_message(false, id, payload);
     }
     let (handler, state) = (iface.handler(id), &iface.state);
-    note_handshake(iface, id);
     let call = || {
-        if marked & BUFFERED == 0 || !state.descriptors.offer(id, handler, payload, ticket) {
+        let is_crowded = state.receiver.traffic.is_crowded();
+        let offer = || (state.descriptors).offer(id, handler, (payload, ticket), is_crowded);
+        if marked & BUFFERED == 0 || !offer() {
             call_in_place(handler, payload);
             ticket.inspect(|&ticket| state.receiver.backlog.redeem(ticket));
         }
     };
-    if id == quirks::WIREUP {
-        quirks::deliver_wireup(call)
-    } else {
-        call()
-    }
-}
-
-#[inline(always)]
-fn note_handshake(iface: &Iface<Am>, id: u8) {
-    if matches!(id, quirks::FETCHED | quirks::READY_TO_RECEIVE) {
-        iface.state.access.context.outgoing.add(-1);
+    match id {
+        quirks::WIREUP => quirks::deliver_wireup(call),
+        quirks::READY_TO_SEND => quirks::deliver_request(payload, call),
+        quirks::FETCHED | quirks::READY_TO_RECEIVE => {
+            state.access.context.outgoing.add(-1);
+            call();
+        }
+        _ => call(),
     }
 }
 

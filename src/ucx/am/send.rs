@@ -121,7 +121,12 @@ fn send_with_care(
     Ok((len - prefix.len(), id == EAGER_ONLY))
 }
 
-/// Each of these three takes the messages that it can send in the fewest steps, and passes on the rest.
+/// Where a short message is to lie: in a fastbox's slot, in the FIFO's, or wherever it fits.
+const IN_FASTBOX: u8 = 0;
+const IN_FIFO: u8 = 1;
+const ANYWHERE: u8 = 2;
+
+/// Each of these four takes the messages that it can send in the fewest steps, and passes on the rest.
 unsafe extern "C" fn am_short(
     ep: &Ep<Am>,
     id: u8,
@@ -130,7 +135,19 @@ unsafe extern "C" fn am_short(
     len: c_uint,
 ) -> Status {
     // SAFETY: UCX lends us the payload for the call.
-    unsafe { send_short::<MAX_INLINE>(ep, id, header, payload, len, am_short_with_calls) }
+    unsafe { send_short::<IN_FASTBOX>(ep, id, header, payload, len, am_short_by_fifo) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn am_short_by_fifo(
+    ep: &Ep<Am>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: as above.
+    unsafe { send_short::<IN_FIFO>(ep, id, header, payload, len, am_short_with_calls) }
 }
 
 #[inline(never)]
@@ -142,7 +159,7 @@ unsafe extern "C" fn am_short_with_calls(
     len: c_uint,
 ) -> Status {
     // SAFETY: as above.
-    unsafe { send_short::<MAX_SHORT>(ep, id, header, payload, len, am_short_anyhow) }
+    unsafe { send_short::<ANYWHERE>(ep, id, header, payload, len, am_short_anyhow) }
 }
 
 #[inline(never)]
@@ -157,10 +174,10 @@ unsafe extern "C" fn am_short_anyhow(
     let payload = unsafe { Span::new(payload, len as usize) };
     status(|| {
         check(ep, id, 8 + payload.len(), MAX_SHORT)?;
-        // On a full node, where most senders have no fastbox, memory counts for more than a copy.
-        let is_costly_to_keep = 8 + payload.len() > quirks::MAX_CHEAPLY_KEPT
-            && ep.connection().is_some_and(|it| !it.sender.has_fastbox());
-        let id = if is_costly_to_keep { id | BUFFERED } else { id };
+        let id = match needs_descriptor(ep, 8 + payload.len()) {
+            true => id | BUFFERED,
+            false => id,
+        };
         send(
             ep,
             short_params(id, payload),
@@ -171,12 +188,17 @@ unsafe extern "C" fn am_short_anyhow(
     })
 }
 
+#[inline(always)]
+fn needs_descriptor(ep: &Ep<Am>, len: usize) -> bool {
+    len > quirks::MAX_CHEAPLY_KEPT && ep.iface().state.receiver.traffic.is_crowded()
+}
+
 type AmShort = unsafe extern "C" fn(&Ep<Am>, u8, u64, *const u8, c_uint) -> Status;
 
 /// # Safety
 /// `len` bytes at `payload` are lent for the call.
 #[inline(always)]
-unsafe fn send_short<const MOST: usize>(
+unsafe fn send_short<const WAY: u8>(
     ep: &Ep<Am>,
     id: u8,
     header: u64,
@@ -184,11 +206,19 @@ unsafe fn send_short<const MOST: usize>(
     len: c_uint,
     otherwise: AmShort,
 ) -> Status {
-    if 8 + len as usize <= MOST
+    if 8 + len as usize
+        <= if WAY == ANYWHERE {
+            MAX_SHORT
+        } else {
+            MAX_INLINE
+        }
         && usize::from(id) < UCT_AM_ID_MAX
         && let Some(connection) = ep.clear_way()
-        && (connection.sender.has_slot_at_hand()
-            || MOST > MAX_INLINE && 8 + len as usize <= quirks::MAX_CHEAPLY_KEPT)
+        && match WAY {
+            IN_FASTBOX => connection.sender.has_slot_at_hand(),
+            IN_FIFO => !connection.sender.has_fastbox(),
+            _ => !needs_descriptor(ep, 8 + len as usize),
+        }
     {
         // SAFETY: by the contract.
         let payload = unsafe { Span::new(payload, len as usize) };

@@ -4,7 +4,7 @@
 //! zero-copy operation, which its initiator counts.
 
 use crate::cpu::copy::copy;
-use crate::report::counters::Counters;
+use crate::report::counters::{Common, Counter, Counters};
 use crate::span::{Span, SpanMut};
 use crate::ucx::quirks::{EAGER_FIRST, EAGER_ONLY};
 
@@ -19,16 +19,19 @@ const AM_FIRST: u8 = 24;
 const AM_SINGLE_REPLY: u8 = 26;
 const AM_FIRST_PSN: u8 = 27;
 
-/// What an active message's length tells.
+/// Counts an active message's bytes, and the program's message if its length tells of that.
 #[inline(always)]
-pub fn count_whole(counters: &Counters, id: u8, len: usize) {
+pub fn count(counters: &Counters, id: u8, len: usize) {
     let header = match id {
-        EAGER_ONLY | STREAM_DATA | GET_REPLY | AM_SINGLE => 8,
+        EAGER_ONLY | STREAM_DATA | GET_REPLY | AM_SINGLE if len >= Common::MESSAGE_HEADER_BYTES => {
+            return counters.add_common(Common::Message, len - Common::MESSAGE_HEADER_BYTES);
+        }
         AM_SINGLE_REPLY => 16,
         PUT => 20,
         EAGER_SYNC_ONLY => 24,
-        _ => return,
+        _ => return counters.add(Counter::Queue, len),
     };
+    counters.add(Counter::Queue, len);
     counters.add_message(len.saturating_sub(header));
 }
 

@@ -11,9 +11,10 @@ use super::sizes;
 use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender};
 use crate::cpu::tuning::{ROOM_LOOK_POLLS, STARVED_REFUSALS};
 use crate::error::{Error, Result};
+use crate::peer::mailboxes::MappedMailbox;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
-use crate::report::counters::Counter;
+use crate::report::counters::{Common, Counter};
 use crate::rma::access::Access;
 use crate::rma::context::Context;
 use crate::shm::arena::Block;
@@ -48,7 +49,6 @@ pub struct EpState {
     pub(super) held: Held,
     /// How many more buffered messages are expected to be long.
     pub(super) likely_long_packs: Cell<u8>,
-    pub(super) has_let_go: Cell<bool>,
     refusals: Cell<u32>,
     short_since: OnceCell<Instant>,
 }
@@ -60,6 +60,8 @@ impl State for Am {
 pub struct Connection {
     pub sender: Sender,
     pub peer: Arc<Peer>,
+    /// Until the receiver has gone.
+    mailbox: Cell<Option<Arc<MappedMailbox>>>,
 }
 
 impl Connection {
@@ -71,8 +73,18 @@ impl Connection {
             own_token: context.local.id.token,
             distant: context.local.settings.distant,
         };
-        let sender = Sender::new(&peer.map(address.offset, address.len as usize)?, connect)?;
-        Ok(Self { sender, peer })
+        let mailbox = peer.map_mailbox(address)?;
+        Ok(Self {
+            sender: Sender::new(&mailbox.0, connect)?,
+            peer,
+            mailbox: Cell::new(Some(mailbox)),
+        })
+    }
+
+    /// Once the receiver has gone: keeps nothing of its memory.
+    pub fn let_go(&self) {
+        self.sender.forget_last();
+        self.mailbox.take();
     }
 
     pub fn is_open(&self) -> bool {
@@ -123,11 +135,10 @@ impl Ep<Am> {
             .send(&state.receiver.traffic, params, contents))
         .map_err(|Full| self.note_refusal(connection))?;
         let (counters, len) = (&state.access.counters, sent.len);
-        counters.add_and(Counter::Queue, len, move |it| {
-            sizes::count_whole(it, id, len)
-        });
-        if params.am_id & !BUFFERED == quirks::READY_TO_SEND {
-            state.access.context.outgoing.add(1);
+        if id == quirks::EAGER_ONLY && len >= Common::MESSAGE_HEADER_BYTES {
+            counters.add_common(Common::Message, len - Common::MESSAGE_HEADER_BYTES);
+        } else {
+            state.note_other_message(id, len);
         }
         if sent.non_temporal {
             counters.add(Counter::Uncached, len);
@@ -166,6 +177,17 @@ impl Ep<Am> {
 }
 
 impl Am {
+    #[inline(never)]
+    fn note_other_message(&self, id: u8, len: usize) {
+        sizes::count(&self.access.counters, id, len);
+        if !quirks::carries_data(id) {
+            self.receiver.traffic.expect_slow_reply();
+        }
+        if id == quirks::READY_TO_SEND {
+            self.access.context.outgoing.add(1);
+        }
+    }
+
     pub(super) fn with_scratch<T>(&self, len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
         let mut buffer = self.scratch.take();
         buffer.resize(len.max(buffer.len()), 0);

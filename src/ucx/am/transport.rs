@@ -11,10 +11,11 @@ use super::held::Then;
 use super::state::{Am, Connection, EpState};
 use super::{one_sided, receive, send};
 use crate::am::{Geometry, MAX_PAYLOAD, Receiver};
+use crate::cpu::tuning::MAILBOX_PADDING_PAGES;
 use crate::error::{Error, Result};
 use crate::os::guard::Cover;
+use crate::os::host::{page_size, random};
 use crate::peer::wire::Address;
-use crate::report::counters;
 use crate::rma::access::Access;
 use crate::rma::remote_key::{Mappable, RemoteKey};
 use crate::runtime::Runtime;
@@ -89,7 +90,8 @@ impl Interface for Am {
             slots: settings.slots,
             large_cells: settings.cells,
         };
-        let block = local.arena.allocate(geometry.bytes())?;
+        let padding = random() as usize % MAILBOX_PADDING_PAGES * page_size();
+        let block = local.arena.allocate(geometry.bytes() + padding)?;
         // A failed allocation would abort, so the room for those that follow is asked for first.
         let mut scratch = Vec::new();
         (scratch.try_reserve_exact(one_sided::MAX_BCOPY + SET_UP_BYTES))
@@ -151,16 +153,14 @@ impl Interface for Am {
 
     #[cold]
     fn beat(&self) {
-        let context = &self.access.context;
-        self.receiver.traffic.peers.set(context.directory.len());
         if self.receiver.beat() {
-            context.local.wakeups.wake_own(self.address.offset);
+            (self.access.context.local.wakeups).wake_own(self.address.offset);
         }
     }
 
     fn tick(&self) {
         self.receiver.tick();
-        counters::catch_up();
+        self.descriptors.shrink();
         self.access.context.outgoing.forget();
         self.access.tidy();
     }
@@ -178,6 +178,7 @@ impl Endpoints for Am {
             Err(error) if quirks::may_connect_later(error) || error.is_want_of_descriptors() => {}
             Err(error) => return Err(error),
         }
+        (self.receiver.traffic).note_peers(self.access.context.directory.len());
         Ok(state)
     }
 
@@ -209,9 +210,7 @@ impl Endpoints for Am {
         if sender.is_unheard() {
             ep.fail(Error::PeerGone);
         }
-        if !ep.state.has_let_go.replace(true) {
-            sender.let_go();
-        }
+        connection.let_go();
     }
 
     fn disconnect(ep: &Ep<Self>) {

@@ -9,15 +9,22 @@ use crate::rma::cooperate::Initiator;
 use crate::rma::many;
 use crate::rma::path::Path;
 use crate::rma::remote_key::Mappable;
-use crate::span::{Buffer, Direction, Transfer};
+use crate::span::{Buffer, Transfer};
 use crate::ucx::abi::{Iov, Status};
 use crate::ucx::base::objects::Ep;
 use crate::ucx::base::pending::Notice;
 use crate::ucx::base::rkey::Rkey;
 use crate::ucx::calls::{lent, spans, status};
+use crate::ucx::quirks;
 
 /// Below any switch point.
 const AT_ONCE_BYTES: usize = 4096;
+
+/// A small get from allocated memory is no rendezvous, and would take twice as long if it ended later.
+#[inline(always)]
+fn is_one_sided(len: usize, rkey: Rkey) -> bool {
+    len <= AT_ONCE_BYTES && (rkey.get()).is_ok_and(|key| matches!(key.mappable, Mappable::Arena(_)))
+}
 
 fn admit<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>) -> Result<(), Status> {
     ep.is_next()?;
@@ -34,18 +41,23 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
 ) -> Status {
     // SAFETY: UCX lends us the buffers until the operation completes.
     let parts = unsafe { spans(iov, count).map(|part| lent::<PUTS>(part.as_ptr(), part.len())) };
+    // Without a notice, a get that is done can only say so at once.
+    let may_end = PUTS || enter(quirks::get_may_end_at_once) || notice.is_none();
     if !PUTS
         && count == 1
-        && notice.is_some()
         && let Some(local) = parts.clone().next()
         && enter(
             #[inline(always)]
             || get_at_once(ep, Transfer { local, remote }, rkey),
         )
-        && let Some(notice) = notice
     {
-        enter(|| ep.queue(Entry::Notify(notice)));
-        return Status::INPROGRESS;
+        return match notice {
+            Some(notice) if !may_end && !is_one_sided(local.len(), rkey) => {
+                enter(|| ep.queue(Entry::Notify(notice)));
+                Status::INPROGRESS
+            }
+            _ => Status::OK,
+        };
     }
     status(|| {
         transfer(
@@ -53,7 +65,7 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
             parts.filter(|part| part.len() > 0),
             remote,
             rkey,
-            notice,
+            (notice, may_end),
         )
     })
 }
@@ -77,7 +89,7 @@ fn transfer<const SAFE: bool>(
     mut parts: impl Iterator<Item = Buffer<'static>> + Clone,
     mut remote: u64,
     rkey: Rkey,
-    notice: Option<Notice>,
+    (notice, may_end): (Option<Notice>, bool),
 ) -> Result<(), Status> {
     admit(ep)?;
     // UCP passes no key with an empty transfer.
@@ -116,12 +128,7 @@ fn transfer<const SAFE: bool>(
         true => Ok(()),
         false => many::copy(access, key, small.iter().copied()),
     });
-    // MPICH's callback for an active message crashes if it runs inside `ucp_am_recv_data_nbx`, which
-    // UCX's own transports never let it. So a get that is done says so in the next progress.
-    // A small one from allocated memory is no rendezvous, and would take twice as long.
-    let is_one_sided = total <= AT_ONCE_BYTES && matches!(key.mappable, Mappable::Arena(_));
-    let completes_later =
-        direction == Direction::Get && !is_one_sided && outcome.is_ok() && notice.is_some();
+    let completes_later = !may_end && outcome.is_ok() && !is_one_sided(total, rkey);
     if !in_progress && !completes_later {
         return outcome.map_err(|error| ep.status_of(error));
     }

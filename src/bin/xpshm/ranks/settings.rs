@@ -59,8 +59,7 @@ impl Settings {
         if self.with_plugin {
             let mut report = OsString::from("UCX_XPSHM_REPORT=");
             report.push(directory.join("reports"));
-            // A job has no report by default, so the timed one counts as little as it can.
-            command.arg(report).arg("UCX_XPSHM_REPORT_LIVE=n");
+            command.arg(report);
             command.arg(super::executable()?).args(["run", "--"]);
         }
         Ok(command)
