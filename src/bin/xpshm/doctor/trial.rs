@@ -8,6 +8,8 @@ use anyhow::Result;
 use super::paths::{self, Isolation};
 use super::{heap, program, ucx};
 
+const DEADLINE_SECONDS: u32 = 60;
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -27,6 +29,8 @@ enum Trial {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
+    // UCX can deadlock by itself, and a site's health check must end.
+    nix::unistd::alarm::set(DEADLINE_SECONDS);
     match args.trial {
         Trial::Mpi { library } => program::try_mpi(&library),
         Trial::Ucx { library } => ucx::try_library(&library),
