@@ -6,6 +6,7 @@ use nix::sys::resource::Resource;
 use crate::os::heap_library::HeapLibrary;
 use crate::os::limits;
 use crate::rma::context::Context;
+use crate::settings::conf::Conf;
 
 /// A limited address space must have room for the heaps of so many peers.
 const PEERS: u64 = 256;
@@ -15,6 +16,9 @@ pub fn start(context: &Context) -> Result<HeapLibrary, &'static str> {
     let library = HeapLibrary::find().ok_or("libxpshm_heap.so is not preloaded")?;
     let (arena, len) = (&context.local.arena, context.local.settings.heap_max);
     library.declined().map_or(Ok(()), Err)?;
+    if may_hook_by_relocation() {
+        return Err("UCX_MEM_MMAP_HOOK_MODE=reloc hides madvise from the heap");
+    }
     if limits::overcommit_is_strict() {
         return Err("overcommit is strict");
     }
@@ -32,4 +36,14 @@ pub fn start(context: &Context) -> Result<HeapLibrary, &'static str> {
     }
     allocation.keep_for_good();
     Ok(library)
+}
+
+fn may_hook_by_relocation() -> bool {
+    const NAME: &str = "UCX_MEM_MMAP_HOOK_MODE";
+    let is_reloc = |mode: &str| mode.trim().eq_ignore_ascii_case("reloc");
+    let in_files = || {
+        let mut entries = Conf::read(None).entries.into_iter();
+        entries.any(|entry| entry.name == NAME && is_reloc(&entry.value))
+    };
+    std::env::var(NAME).map_or_else(|_| in_files(), |mode| is_reloc(&mode))
 }

@@ -124,10 +124,6 @@ fn it_declines_and_says_why() {
         ("mlockall", plain("lock")),
         ("no room", plain("limit")),
         (
-            "HOOK_MODE",
-            plain("-").env("UCX_MEM_MMAP_HOOK_MODE", "reloc"),
-        ),
-        (
             "comes first",
             plain("-").env("LD_PRELOAD", format!("{JEMALLOC} {}", heap().display())),
         ),

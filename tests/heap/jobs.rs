@@ -56,3 +56,22 @@ fn numpy_arrays_and_nothing_without_the_heap() {
         "{without}"
     );
 }
+
+#[test]
+fn it_declines_where_ucx_hooks_by_relocation() {
+    const RELOC: (&str, &str) = ("UCX_MEM_MMAP_HOOK_MODE", "reloc");
+    let (mpi, folder) = (Mpi::CondaOpenMpi, tempfile::tempdir().unwrap());
+    let line = format!("{}={}\n", RELOC.0, RELOC.1);
+    std::fs::write(folder.path().join("ucx.conf"), line).unwrap();
+    let program = mpi.build(Fixture::new("mpi_ending", &["mpi_ending.c"]));
+    let in_file = ("UCX_CONFIG_DIR", folder.path().to_str().unwrap());
+    each([RELOC, in_file], |&setting| {
+        let job = with_heap(mpi).envs([setting]).arg(&program);
+        let outcome = job.args(["1048576", "2", "finalize"]).run();
+        assert_eq!(outcome.bytes().cma, 2 << 20, "{outcome}");
+        for report in &outcome.reports {
+            let declined = report.heap.as_ref().unwrap()["declined"].to_string();
+            assert!(declined.contains(RELOC.0), "{outcome}");
+        }
+    });
+}

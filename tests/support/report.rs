@@ -21,6 +21,7 @@ pub struct Report {
     pub finished: bool,
     pub reasons: BTreeMap<String, serde_json::Value>,
     pub sizes: Vec<Bucket>,
+    pub heap: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -13,7 +13,6 @@ pub enum Reason {
     NotFirst,
     NoSizes,
     Locked,
-    Hooks,
     CoreDumps,
     Forked,
     InUse,
@@ -29,7 +28,6 @@ impl Reason {
             Self::NotFirst => c"another allocator comes first in the lookup order",
             Self::NoSizes => c"the program's allocator has no malloc_usable_size",
             Self::Locked => c"the program has locked its memory with mlockall",
-            Self::Hooks => c"UCX_MEM_MMAP_HOOK_MODE=reloc hides madvise from the heap",
             Self::CoreDumps => c"coredump_filter leaves shared memory out of core dumps",
             Self::Forked => c"this process is a forked child",
             Self::InUse => c"an earlier heap is still in use",
@@ -58,10 +56,9 @@ pub fn obstacle() -> Option<Reason> {
     ];
     let is_loaded = |name| next::find(libc::RTLD_DEFAULT, name).is_some();
     let next_definer = |name| next::definer(libc::RTLD_NEXT, name);
-    let variable = |name| env::var(name).unwrap_or_default().to_ascii_lowercase();
     Some(if sanitizers.into_iter().any(is_loaded) {
         Reason::Sanitizer
-    } else if variable("LD_PRELOAD").contains("/vgpreload_") {
+    } else if env::var("LD_PRELOAD").is_ok_and(|list| list.contains("/vgpreload_")) {
         Reason::Valgrind
     } else if !family.into_iter().all(next::is_ours) {
         Reason::NotFirst
@@ -69,8 +66,6 @@ pub fn obstacle() -> Option<Reason> {
         Reason::NoSizes
     } else if pages::new_mappings_are_locked() {
         Reason::Locked
-    } else if variable("UCX_MEM_MMAP_HOOK_MODE") == "reloc" {
-        Reason::Hooks
     } else if dumps_only_private_memory() {
         Reason::CoreDumps
     } else {
