@@ -116,7 +116,7 @@ pub struct Counters {
 #[derive(Default)]
 pub struct Ledger {
     all: Vec<Arc<Counters>>,
-    entered: [u64; COUNTS],
+    pub entered: [u64; COUNTS],
     /// For each count, how many [`Pending`] share its lag.
     users: [u64; COUNTS],
     pub is_reported: bool,
@@ -271,7 +271,7 @@ impl Ledger {
 
     fn allowed_lag(&self, index: usize) -> u64 {
         match self.is_reported {
-            true => self.entered[index] / LAG_DIVISOR / self.users[index],
+            true => self.entered[index] / LAG_DIVISOR / self.users[index].max(1),
             false => u64::MAX,
         }
     }

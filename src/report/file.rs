@@ -118,7 +118,7 @@ impl Report {
             return;
         };
         let mut ledger = lock(LEDGER.get());
-        let template = Template::new(&ledger.totals(), |counts| json::render(&self.facts, counts));
+        let template = Template::new(&ledger.entered, |counts| json::render(&self.facts, counts));
         if let Ok(file) = replace(path, &template.text) {
             ledger.mirror = Mirror::new(&file, template);
         }

@@ -48,29 +48,34 @@ pub const MAX_BCOPY: usize = 8 << 10;
 /// To keep a longer message that comes without a descriptor, UCP makes a pool of half a megabyte.
 pub const MAX_CHEAPLY_KEPT: usize = 1024;
 
-thread_local!(static IN_TAGGED_REQUEST: Cell<bool> = const { Cell::new(false) });
+// The buffer that the tagged request now being delivered names, or 0.
+thread_local!(static REQUESTED: Cell<u64> = const { Cell::new(0) });
 
 /// Delivers a rendezvous's request. If its receive is posted, UCP makes the get meanwhile.
 #[inline(always)]
 pub fn deliver_request(request: Span, deliver: impl FnOnce()) {
-    const OPCODE_OFFSET: usize = 40;
+    const ADDRESS_OFFSET: usize = 24;
     const TAGGED: u8 = 0;
-    let mut opcode = [!TAGGED];
-    if request.len() > OPCODE_OFFSET {
-        copy(SpanMut::of(&mut opcode), request.part(OPCODE_OFFSET, 1));
+    // The address, the size and the opcode.
+    let mut fields = [0; 17];
+    if request.len() >= ADDRESS_OFFSET + fields.len() {
+        let source = request.part(ADDRESS_OFFSET, fields.len());
+        copy(SpanMut::of(&mut fields), source);
     }
-    IN_TAGGED_REQUEST.set(opcode == [TAGGED]);
+    if let (Some(&address), Some(&TAGGED)) = (fields.first_chunk(), fields.last()) {
+        REQUESTED.set(u64::from_ne_bytes(address));
+    }
     deliver();
-    IN_TAGGED_REQUEST.set(false);
+    REQUESTED.set(0);
 }
 
-/// Whether a get that is done may say so as it returns. Ask once for each.
+/// Whether a get from this address may say that it is done as it returns.
 ///
 /// UCX's own transports say so in a later progress, and MPICH's callback for an active message crashes
 /// if it runs inside `ucp_am_recv_data_nbx`. A tagged message that has just come is in a progress already.
 #[inline(always)]
-pub fn get_may_end_at_once() -> bool {
-    IN_TAGGED_REQUEST.replace(false)
+pub fn get_may_end_at_once(remote: u64) -> bool {
+    REQUESTED.replace(0) == remote
 }
 
 thread_local!(static IN_WIREUP: Cell<bool> = const { Cell::new(false) });

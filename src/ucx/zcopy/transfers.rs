@@ -42,7 +42,7 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
     // SAFETY: UCX lends us the buffers until the operation completes.
     let parts = unsafe { spans(iov, count).map(|part| lent::<PUTS>(part.as_ptr(), part.len())) };
     // Without a notice, a get that is done can only say so at once.
-    let may_end = PUTS || enter(quirks::get_may_end_at_once) || notice.is_none();
+    let may_end = PUTS || enter(|| quirks::get_may_end_at_once(remote)) || notice.is_none();
     if !PUTS
         && count == 1
         && let Some(local) = parts.clone().next()

@@ -171,7 +171,7 @@ unsafe extern "C-unwind" fn syscall(
 ) -> c_long {
     // This is also where the hooks of UCX and Open MPI end, if they were called past our `madvise`.
     let empties_block = number == libc::SYS_madvise
-        && c as c_int == libc::MADV_DONTNEED
+        && matches!(c as c_int, libc::MADV_DONTNEED | libc::MADV_FREE)
         && shared_pages(a, b).is_some();
     let c = match empties_block {
         true => libc::MADV_REMOVE as usize,
