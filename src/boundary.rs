@@ -20,6 +20,11 @@ pub fn enter<T>(body: impl FnOnce() -> T) -> T {
 #[cold]
 pub fn abort(cause: &dyn Display) -> ! {
     let pid = std::process::id();
-    let _ = writeln!(std::io::stderr(), "xpshm: ending process {pid}: {cause}");
+    say(&format_args!("ending process {pid}: {cause}"));
     std::process::abort()
+}
+
+/// Writes a line to standard error in one piece, so that those of several ranks do not mix.
+pub fn say(message: &dyn Display) {
+    let _ = std::io::stderr().write_all(format!("xpshm: {message}\n").as_bytes());
 }

@@ -3,9 +3,8 @@
 #![allow(unsafe_code)]
 
 use std::env;
-use std::io::{Write, stderr};
 
-use crate::boundary::catch;
+use crate::boundary::{self, catch};
 
 use super::forward::{self, OPEN_MPI_4_LIST};
 use super::job::{self, CONFINED, Job, STEERED, text_of};
@@ -105,7 +104,7 @@ unsafe fn look_again() {
 
 fn say(message: &str) {
     if rank::speaks_for_job() {
-        let _ = stderr().write_all(format!("xpshm: {message}\n").as_bytes());
+        boundary::say(&message);
     }
 }
 

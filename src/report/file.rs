@@ -103,10 +103,9 @@ fn finish() {
         ledger.publish_all();
         if ledger.mirror.is_none() {
             let folder = path.parent().unwrap_or(path).display();
-            let _ = writeln!(
-                io::stderr(),
-                "xpshm: cannot write to UCX_XPSHM_REPORT={folder}: {error}"
-            );
+            boundary::say(&format_args!(
+                "cannot write to UCX_XPSHM_REPORT={folder}: {error}"
+            ));
         }
     }
 }

@@ -28,7 +28,9 @@ pub fn register(library: Library) -> bool {
         && Settings::read().map_or(true, |settings| settings.enable)
     {
         let (first, last) = (RELEASES[0].minor, RELEASES[RELEASES.len() - 1].minor);
-        eprintln!("xpshm: staying out of {found}: it supports UCX 1.{first} to 1.{last}");
+        crate::boundary::say(&format_args!(
+            "staying out of {found}: it supports UCX 1.{first} to 1.{last}"
+        ));
     }
     seen.push((library, outcome.is_ok()));
     outcome.is_ok()

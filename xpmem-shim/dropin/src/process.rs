@@ -188,6 +188,6 @@ fn is_mapped(address: usize) -> bool {
 
 /// `errno` alone cannot tell users which of their settings is at fault.
 fn complain(message: &str, errno: c_int) -> c_int {
-    let _ = writeln!(std::io::stderr(), "libxpmem: {message}");
+    let _ = std::io::stderr().write_all(format!("libxpmem: {message}\n").as_bytes());
     errno
 }
