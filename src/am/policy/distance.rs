@@ -14,7 +14,6 @@ pub struct Distance {
     is_measured: bool,
     until_sample: Cell<u8>,
     slow_samples: Cell<u8>,
-    last_value: Cell<u64>,
 }
 
 impl Distance {
@@ -23,7 +22,6 @@ impl Distance {
         Self {
             is_measured: is_far.is_none() && cpu::has_distant_caches(),
             until_sample: Cell::new(0),
-            last_value: Cell::new(0),
             slow_samples: Cell::new(if is_far == Some(true) { FAR_SAMPLES } else { 0 }),
         }
     }
@@ -33,9 +31,9 @@ impl Distance {
         self.slow_samples.get() >= FAR_SAMPLES
     }
 
-    /// Now and then, times `load`, of a word that the receiver counts up as it reads.
+    /// Now and then, times `load`, which says whether the receiver has written its line since we last had it.
     #[inline(always)]
-    pub fn sample(&self, load: impl Fn() -> u64) {
+    pub fn sample(&self, load: impl Fn() -> bool) {
         match self.until_sample.get() {
             _ if !self.is_measured => {}
             0 => self.time(load),
@@ -44,9 +42,8 @@ impl Distance {
     }
 
     #[cold]
-    fn time(&self, load: impl Fn() -> u64) {
-        let (taken, value) = cpu::ticks_of(load);
-        let was_written = self.last_value.replace(value) != value;
+    fn time(&self, load: impl Fn() -> bool) {
+        let (taken, was_written) = cpu::ticks_of(load);
         if was_written {
             self.note(taken);
         }

@@ -1,6 +1,7 @@
 //! Getting the cache lines of a sender's next messages before they are needed, or doing without them.
 //! The receiver has them from the last lap.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::burst::{self, BurstPredictor};
@@ -36,6 +37,8 @@ pub struct Prewriter {
     run: Run,
     bursts: BurstPredictor,
     distance: Distance,
+    /// At the last sample of the distance.
+    fifo_read: Cell<u64>,
 }
 
 impl Prewriter {
@@ -44,6 +47,7 @@ impl Prewriter {
             run: Run::default(),
             bursts: BurstPredictor::default(),
             distance: Distance::new(distant),
+            fifo_read: Cell::new(0),
         }
     }
 
@@ -61,8 +65,15 @@ impl Prewriter {
     #[inline(always)]
     fn is_far(&self, Route { mailbox, fastbox }: Route) -> bool {
         self.distance.sample(|| match fastbox.index() {
-            None => mailbox.control.fifo_read.load(Relaxed),
-            Some(index) => mailbox.tails[index].messages.load(Relaxed),
+            None => {
+                let read = mailbox.control.fifo_read.load(Relaxed);
+                self.fifo_read.replace(read) != read
+            }
+            // Both tails lie on one line, which a look at either has fetched.
+            Some(_) => {
+                let ring_moved = || fastbox.ring.set_tail(fastbox.read_ring_tail(mailbox));
+                fastbox.look_for_slots(mailbox) & (!fastbox.has_ring() || ring_moved())
+            }
         });
         self.distance.is_far()
     }
