@@ -154,6 +154,7 @@ fn run(routine: CopyRoutine, target: SpanMut, source: Span) -> Result<()> {
 /// Prefetches are dropped once a few are under way, and on some CPUs do not take a line from those that
 /// share it.
 #[inline(always)]
+#[cfg(not(loom))]
 pub fn prewrite_lines(range: SpanMut) {
     let (mut offset, skew) = (0, range.address() as usize % CACHE_LINE);
     while offset < range.len() {

@@ -3,6 +3,7 @@
 //! A name ends in its unit, unless its type has one. The tag says on which processor the value was
 //! measured; "by reason" marks a bound that was not. `docs/tuning.md` has the reasons.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::arch::{amd_family, is_intel};
@@ -62,6 +63,8 @@ pub const BEAT_POLLS: u32 = 1024;
 pub const TICK: Duration = Duration::from_millis(100);
 /// The most that one poll takes from one sender. (Zen 4)
 pub const BATCH_MESSAGES: u64 = 64;
+/// UCP fills a packed message to its limit, or to the last element that fits, if more is to come. (By reason)
+pub const PACKED_FRAGMENT_BYTES: RangeInclusive<usize> = (8 << 10) - 32..=8 << 10;
 /// While some fastboxes are quiet, so many polls in a row look only at the busy one. (Zen 4)
 pub const QUICK_POLLS: u32 = 3;
 /// A receiver spares its senders their fence after so long awake: at first, and if it often sleeps. (By reason)
@@ -145,10 +148,11 @@ pub const MAILBOX_PADDING_PAGES: usize = 8;
 
 // Receive descriptors
 
-/// After so many long messages that a handler did not keep, most are given to it in place. (Zen 4)
-pub const UNKEPT_MESSAGES: u8 = 16;
+/// After so many long messages that a handler did not keep, most are given to it in place: with few peers,
+/// and with a crowd. (Zen 4; by reason)
+pub const UNKEPT_MESSAGES: [u16; 2] = [16, 2048];
 /// One in so many is still offered. It is a prime, so that no pattern of traffic avoids it. (By reason)
-pub const OFFER_EVERY_MESSAGES: u8 = 127;
+pub const OFFER_EVERY_MESSAGES: u16 = 127;
 /// While handlers keep this much, all are offered, so that the backlog is counted truly. (By reason)
 pub const COUNTED_BACKLOG_BYTES: usize = 256 << 10;
 

@@ -40,3 +40,41 @@ impl Mailboxes {
         Ok(mailbox)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use zerocopy::FromZeros;
+
+    use super::*;
+    use crate::shm::arena::Arena;
+    use crate::shm::layout::Shared;
+    use crate::sync::Word;
+
+    #[test]
+    fn a_mailbox_is_mapped_once_and_kept_until_its_last_holder_lets_go() {
+        let (arena, mailboxes) = (Arena::new().unwrap(), Mailboxes::default());
+        let block = arena.allocate(4096).unwrap();
+        let map = || arena.store().map_and_hold(block.offset(), 4096);
+        let address = Address::new_zeroed();
+        let first = mailboxes.get_or_map(address, map).unwrap();
+        let second = mailboxes.get_or_map(address, || unreachable!()).unwrap();
+        let later = Address {
+            serial: 1,
+            ..address
+        };
+        assert!(!Arc::ptr_eq(
+            &first,
+            &mailboxes.get_or_map(later, map).unwrap()
+        ));
+
+        let [theirs, ours] =
+            [block.mapping(), &first.0].map(|it| Shared::<Word>::at(it, 0).unwrap());
+        theirs.store(7, Relaxed);
+        drop(first);
+        assert_eq!(ours.load(Relaxed), 7);
+        drop(second);
+        assert_eq!([&ours, &theirs].map(|word| word.load(Relaxed)), [0, 7]);
+    }
+}

@@ -33,6 +33,7 @@ const MOST_TALLIED: u64 = 1 << 16;
 
 /// A count in the file lags by no more than this part of it, as each update costs a quarter of a microsecond.
 const LAG_DIVISOR: u64 = 32;
+const NEVER: u64 = i64::MAX as u64;
 
 pub const fn bucket_start(bucket: usize) -> u64 {
     if bucket == 0 { 0 } else { 16 << (2 * bucket) }
@@ -92,12 +93,12 @@ struct Pending {
 }
 
 impl Pending {
-    /// Returns whether it is due.
+    /// Returns whether it is due. What is taken off waits, as more is soon added.
     #[inline(always)]
     fn add(&self, amount: u64) -> bool {
         let value = self.value.load(Relaxed).wrapping_add(amount);
         self.value.store(value, Relaxed);
-        value > self.most.load(Relaxed)
+        value as i64 > self.most.load(Relaxed) as i64
     }
 }
 
@@ -272,7 +273,7 @@ impl Ledger {
     fn allowed_lag(&self, index: usize) -> u64 {
         match self.is_reported {
             true => self.entered[index] / LAG_DIVISOR / self.users[index].max(1),
-            false => u64::MAX,
+            false => NEVER,
         }
     }
 
@@ -301,7 +302,7 @@ mod tests {
                 .as_flattened()
                 .iter()
                 .chain(&counters.counts);
-            all.for_each(|it| it.most.store(u64::MAX, Relaxed));
+            all.for_each(|it| it.most.store(NEVER, Relaxed));
             Arc::new(counters)
         });
         let mut random = fastrand::Rng::with_seed(1);

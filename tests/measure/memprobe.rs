@@ -44,6 +44,7 @@ fn at_128_ranks_the_plugin_stays_within_its_budget() {
     let mean = |stage: &str, figure: &str| number(&found[stage][figure]["avg"]);
     assert!(mean("after_wireup", "mappings") >= mean("after_init", "mappings") + 127.0);
     assert!(mean("after_wireup", "plugin_pss_kib") <= 1024.0, "{found}");
+    assert!(mean("after_bursts", "plugin_pss_kib") <= 1536.0, "{found}");
     assert!(number(&found["pss_ratio"]) <= 0.75, "{found}");
 }
 

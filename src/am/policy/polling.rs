@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use super::traffic::TrafficPattern;
 use crate::am::format::{MAX_FASTBOXES, MAX_PAYLOAD};
-use crate::cpu::tuning::{BATCH_MESSAGES, QUICK_POLLS};
+use crate::cpu::tuning::{BATCH_MESSAGES, PACKED_FRAGMENT_BYTES, QUICK_POLLS};
 
 /// Sets of fastboxes are bit masks.
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub struct Polling {
     round: Cell<u32>,
     /// Where a poll starts: after the fastbox at which the last one was cut short.
     first: Cell<u8>,
-    /// For each: its last payload was as long as any can be, so UCP's message probably goes on.
+    /// For each: its last payload was a fragment.
     in_fragments: [Cell<bool>; MAX_FASTBOXES],
     /// The same for the FIFO's last two payloads.
     fifo_fragments: Cell<[bool; 2]>,
@@ -96,12 +96,12 @@ impl Polling {
 
     #[inline(always)]
     pub fn note_last(&self, index: usize, len: usize) {
-        self.in_fragments[index % MAX_FASTBOXES].set(len >= MAX_PAYLOAD);
+        self.in_fragments[index % MAX_FASTBOXES].set(is_fragment(len));
     }
 
     #[inline(always)]
     pub fn note_fifo(&self, len: usize) {
-        (self.fifo_fragments).set([self.fifo_fragments.get()[1], len >= MAX_PAYLOAD]);
+        (self.fifo_fragments).set([self.fifo_fragments.get()[1], is_fragment(len)]);
     }
 
     /// In a conversation the next slot's line is the sender's, and looking would delay the reply.
@@ -143,11 +143,17 @@ impl Batch {
     /// The message being taken has a payload outside its slot.
     #[inline(always)]
     pub fn note_long(&mut self, len: usize) {
-        if len >= MAX_PAYLOAD {
+        if is_fragment(len) {
             self.fragments_end = self.taken + 1;
             self.most = BATCH_MESSAGES.min(self.fragments_end + 1);
         }
     }
+}
+
+/// Whether a payload is as long as one of its kind can be, so that UCP's message probably goes on.
+#[inline(always)]
+fn is_fragment(len: usize) -> bool {
+    len >= MAX_PAYLOAD || PACKED_FRAGMENT_BYTES.contains(&len)
 }
 
 #[inline(always)]

@@ -1,8 +1,8 @@
 //! Receive descriptors: private copies of buffered messages, which a handler may keep.
 //!
 //! A kept message never holds up the queue. But the copy costs, so a handler that lets large
-//! messages go is given most of them in place, without the descriptor flag. Not so on a full node:
-//! to keep one of those, UCP makes pools that it never gives back.
+//! messages go is given most of them in place, without the descriptor flag. To keep one of those, UCP
+//! makes pools that it never gives back, so on a full node it must first have let go of many more.
 #![allow(unsafe_code)]
 
 use std::alloc::Layout;
@@ -88,7 +88,7 @@ pub struct Descriptors {
     /// Only a descriptor has the alignment that was asked for.
     always: bool,
     /// For each handler, the large messages since it last kept one.
-    unkept: [Cell<u8>; UCT_AM_ID_MAX],
+    unkept: [Cell<u16>; UCT_AM_ID_MAX],
 }
 
 impl Descriptors {
@@ -134,18 +134,15 @@ impl Descriptors {
             return false;
         };
         let pool = &self.pools[class];
-        if len > SMALL
-            && !self.always
-            && !is_crowded
-            && pool.backlog.bytes() < COUNTED_BACKLOG_BYTES
-        {
-            let has_waited = unkept.get() == UNKEPT_MESSAGES + OFFER_EVERY_MESSAGES - 1;
+        if len > SMALL && !self.always && pool.backlog.bytes() < COUNTED_BACKLOG_BYTES {
+            let trusted = UNKEPT_MESSAGES[usize::from(is_crowded)];
+            let has_waited = unkept.get() >= trusted + OFFER_EVERY_MESSAGES - 1;
             unkept.set(if has_waited {
-                UNKEPT_MESSAGES
+                trusted
             } else {
                 unkept.get() + 1
             });
-            if unkept.get() > UNKEPT_MESSAGES {
+            if unkept.get() > trusted {
                 return false;
             }
         }
