@@ -29,6 +29,14 @@ static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
     }
 });
 
+/// Whether a copy between these addresses is five times slower in the kernel, which uses string instructions.
+/// On Zen 3 and Zen 4 it is, if the target lies just after the source within a page, as `malloc` often has it.
+#[inline(always)]
+pub fn is_slow_for_kernel(target: u64, source: u64) -> bool {
+    static IS_ZEN_3_OR_4: LazyLock<bool> = LazyLock::new(|| arch::amd_family() == Some(0x19));
+    (1..32).contains(&(target.wrapping_sub(source) % 4096)) && *IS_ZEN_3_OR_4
+}
+
 /// Copies `source` to `target`, which has the same length and does not overlap it. A fault is the
 /// program's to handle or die of, as in `memcpy`.
 #[inline(always)]

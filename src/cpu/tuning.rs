@@ -166,6 +166,8 @@ pub const FAULTLESS_LOAD: Duration = Duration::from_nanos(300);
 pub const FAULT_AHEAD_BYTES: u64 = 256 << 10;
 /// After a buffer has shown that its pages stay, about this much goes without another probe. (By reason)
 pub const REUSE_TRUSTED_BYTES: usize = 1 << 20;
+/// A get that the kernel would be slow at is shifted: from the first size, in pieces of the second. (Zen 3)
+pub const SHIFTED_GET_BYTES: (usize, usize) = (4 << 10, 128 << 10);
 /// A mapped transfer is shared from this many times `UCX_XPSHM_COOPERATE_MIN`. (Zen 4)
 pub const MAPPED_SHARING_FACTOR: usize = 4;
 /// Up to here a shared transfer is two halves: a system call costs as much as copying 10 KiB. (Zen 4)

@@ -11,8 +11,10 @@ use nix::unistd::Pid;
 
 use super::fork::Birth;
 use super::host::{page_size, random};
+use crate::cpu::copy::is_slow_for_kernel;
+use crate::cpu::tuning::SHIFTED_GET_BYTES;
 use crate::error::{During, Error, Result};
-use crate::span::{Direction, Transfer};
+use crate::span::{Buffer, Direction, Transfer};
 
 /// The most ranges in one call. The kernel takes one more, which is the canary's.
 pub const MAX_RANGES: usize = 1023;
@@ -95,6 +97,49 @@ impl AddressSpace {
 
     #[inline(always)]
     pub fn copy(self, transfer: Transfer) -> Result<()> {
+        if is_shifted(transfer) {
+            self.get_shifted(transfer)
+        } else {
+            self.copy_in_place(transfer)
+        }
+    }
+
+    /// Has the kernel write each piece a little further on, and its end at its start. Then turns it back.
+    #[inline(never)]
+    fn get_shifted(self, get: Transfer) -> Result<()> {
+        const SHIFT: usize = 64;
+        for offset in (0..get.len()).step_by(SHIFTED_GET_BYTES.1) {
+            let piece = get.part(offset, SHIFTED_GET_BYTES.1.min(get.len() - offset));
+            let (start, rest) = (
+                piece.local.span().address(),
+                piece.len().saturating_sub(SHIFT),
+            );
+            let local = &mut [
+                range(0, 0),
+                range(start + SHIFT as u64, rest),
+                range(start, SHIFT),
+            ];
+            let remote = &mut [range(0, 0), range(piece.remote, piece.len())];
+            match piece.local {
+                Buffer::Get(target)
+                    if rest > 0 && self.call(Direction::Get, local, remote)? == piece.len() =>
+                // SAFETY: the kernel has just written all of the piece, which is ours to write.
+                unsafe {
+                    let (target, end) = (
+                        target.as_ptr(),
+                        target.as_ptr().cast::<[u8; SHIFT]>().read(),
+                    );
+                    target.copy_from(target.add(SHIFT), rest);
+                    target.add(rest).cast::<[u8; SHIFT]>().write(end);
+                },
+                _ => self.copy_in_place(piece)?,
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn copy_in_place(self, transfer: Transfer) -> Result<()> {
         let mut done = 0;
         // One call moves at most 2 GiB, and stops short at a page that it cannot reach.
         while done < transfer.len() {
@@ -181,6 +226,14 @@ impl AddressSpace {
     }
 }
 
+/// Whether it is a get that goes round the kernel's slow copy. A peer's write could not.
+#[inline(always)]
+pub fn is_shifted(transfer: Transfer) -> bool {
+    transfer.direction() == Direction::Get
+        && transfer.len() >= SHIFTED_GET_BYTES.0
+        && is_slow_for_kernel(transfer.local.span().address(), transfer.remote)
+}
+
 fn range(address: u64, len: usize) -> iovec {
     iovec {
         iov_base: address as *mut _,
@@ -201,7 +254,44 @@ pub fn allow_peers() {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::span::{Buffer, Span};
+    use crate::span::{Span, SpanMut};
+
+    #[test]
+    fn a_shifted_get_brings_its_bytes_and_touches_no_others() {
+        let (canary, mut random) = (Canary::new(7).unwrap(), fastrand::Rng::with_seed(2));
+        let space = AddressSpace {
+            pid: Pid::this(),
+            canary: canary.address(),
+        };
+        let piece = SHIFTED_GET_BYTES.1;
+        let source = Vec::from_iter((0..3 * piece).map(|_| random.u8(1..)));
+        for len in [
+            1,
+            64,
+            65,
+            127,
+            4096,
+            piece,
+            piece + 1,
+            piece + 64,
+            piece + 65,
+            3 * piece - 5,
+        ] {
+            let mut target = vec![0; len + 2];
+            let get = Transfer {
+                local: Buffer::Get(SpanMut::of(&mut target[1..=len])),
+                remote: source.as_ptr() as u64,
+            };
+            assert_eq!(space.get_shifted(get), Ok(()));
+            assert!(target == [&[0], &source[..len], &[0]].concat(), "{len}");
+        }
+        let mut target = vec![0; 2 * page_size()];
+        let past_the_canary = Transfer {
+            local: Buffer::Get(SpanMut::of(&mut target)),
+            remote: canary.address(),
+        };
+        assert_eq!(space.get_shifted(past_the_canary), Err(Error::Fault));
+    }
 
     #[test]
     fn an_address_space_without_the_canary_is_not_written() {

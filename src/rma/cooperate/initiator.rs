@@ -12,6 +12,7 @@ use super::table::{JOBS, JobTable};
 use crate::cpu::{copy, tuning};
 use crate::error::{Error, Result};
 use crate::hash::mix;
+use crate::os::cma;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
 use crate::rma::access::Access;
@@ -123,6 +124,9 @@ impl Initiator {
     ) -> Option<Job> {
         let (local, len) = (&access.context.local, transfer.len());
         if !Self::may_share(access, path, len) || key.peer.id != self.address.process {
+            return None;
+        }
+        if path == Path::Cma && cma::is_shifted(transfer) {
             return None;
         }
         // An offer that nobody takes costs a second system call, which matters only to small copies.
