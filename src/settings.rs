@@ -153,7 +153,7 @@ settings! {
     "HEAP" = "n", heap from flag, YES_OR_NO,
         "Under xpshm run, serve large blocks of malloc from memory that peers can map.";
     "HEAP_MAX" = "256m",
-        heap_max from |text| count(text, 4 << 20, 1 << 40).map(|n| n.next_multiple_of(2 << 20)),
+        heap_max from |text| size_within(text, 4 << 20, 1 << 40).map(|n| n.next_multiple_of(2 << 20)),
         "a size from 4m to 1t, such as 256m, 256MB or 4g",
         "The most bytes in a process's shared heap, and so the most that a fork copies.";
 }
@@ -350,7 +350,11 @@ fn name(text: &str) -> Option<String> {
 }
 
 fn count(text: &str, least: usize, most: usize) -> Option<usize> {
-    size(text).filter(|n| !text.contains('.') && (least..=most).contains(n))
+    size_within(text, least, most).filter(|_| !text.contains('.'))
+}
+
+fn size_within(text: &str, least: usize, most: usize) -> Option<usize> {
+    size(text).filter(|n| (least..=most).contains(n))
 }
 
 /// The bytes in a size such as `4096`, `64k`, `1.5GiB` or `inf`, rounded down. As in UCX, every unit
@@ -406,7 +410,14 @@ mod tests {
                 Some(65536)
             );
         }
-        assert_eq!(with("MAX_PINNED", "1.5g").unwrap().max_pinned, 3 << 29);
+        let of = |name| with(name, "1.5g").unwrap();
+        let sizes = [
+            of("COOPERATE_MIN").cooperate_min.unwrap(),
+            of("MAX_PINNED").max_pinned,
+            of("MAX_UNEXPECTED").max_unexpected,
+            of("HEAP_MAX").heap_max,
+        ];
+        assert_eq!(sizes, [3 << 29; 4]);
         assert_eq!(with("MAX_PINNED", "Inf").unwrap().max_pinned, usize::MAX);
     }
 
