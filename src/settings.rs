@@ -38,6 +38,8 @@ pub struct Settings {
     pub cooperate: bool,
     /// The smallest copy that is shared, in bytes. `None` goes by the switch points.
     pub cooperate_min: Option<usize>,
+    /// Whether a rendezvous of middle size may go through a copy in shared memory.
+    pub stage: bool,
     /// Where rendezvous begins.
     pub switch_points: SwitchPoints,
     /// The most XPMEM windows that an interface keeps.
@@ -130,6 +132,8 @@ settings! {
     "COOPERATE_MIN" = "auto", cooperate_min from |text| size_or_auto(text, 8 << 10),
         "auto, a size of at least 8k, such as 64k, 64KB or 1m, or inf",
         "The smallest shared copy. Mapped memory is shared from four times this size.";
+    "STAGE" = "y", stage from flag, YES_OR_NO,
+        "With Zen's switch points, copy messages of up to 512 KiB through shared memory where that pays.";
     "SWITCH_POINTS" = "auto", switch_points from switch_points, "auto, zen, intel or ucx",
         "Where rendezvous begins: as measured on AMD or Intel, or as with UCX's own transports.";
     "MAX_WINDOWS" = "512", max_windows from |text| count(text, 1, 16384),
@@ -241,6 +245,7 @@ impl Default for Settings {
             sysv: None,
             cooperate: false,
             cooperate_min: None,
+            stage: false,
             switch_points: SwitchPoints::Ucx,
             max_windows: 0,
             max_pinned: 0,

@@ -5,7 +5,7 @@ mod support;
 use std::path::PathBuf;
 
 use support::cases::{run_quietly, with_case};
-use support::{Fixture, Job, Library, Mpi, Route, Ucx, each, vm};
+use support::{Fixture, Job, Library, Mpi, Outcome, Route, Ucx, each, vm};
 
 const MIB: u64 = 1 << 20;
 
@@ -166,11 +166,15 @@ fn rendezvous_begins_at_the_processors_switch_point() {
     each(rows, |&(points, eager, by_rendezvous)| {
         let run = |size: u64| {
             let job = under_xpshm_run(Mpi::CondaOpenMpi, &[], &format!("exchange {size}"));
-            job.env("UCX_XPSHM_SWITCH_POINTS", points).run().bytes()
+            job.env("UCX_XPSHM_SWITCH_POINTS", points).run()
         };
-        let bytes = run(eager);
-        assert!(bytes.cma == 0 && bytes.queue >= 80 * eager, "{bytes:?}");
-        assert_eq!(run(by_rendezvous).cma, 80 * by_rendezvous);
+        let fetched = |outcome: &Outcome| outcome.bytes().cma + outcome.staged_bytes();
+        let outcome = run(eager);
+        assert!(
+            fetched(&outcome) == 0 && outcome.bytes().queue >= 80 * eager,
+            "{outcome}"
+        );
+        assert_eq!(fetched(&run(by_rendezvous)), 80 * by_rendezvous);
     });
 }
 

@@ -346,6 +346,12 @@ impl Sender {
         self.waker.sees_new_epoch(&self.mailbox.control.sleep)
     }
 
+    /// Whether the receiver is on another core complex, once that is known. A call may time a load.
+    #[inline(always)]
+    pub fn is_far(&self) -> Option<bool> {
+        self.prewriter.known_distance(self.route())
+    }
+
     pub fn is_open(&self) -> bool {
         self.mailbox.is_open()
     }

@@ -46,6 +46,11 @@ impl SwitchPoints {
             Self::Intel | Self::Ucx => 128 << 10,
         }
     }
+
+    /// Whether a rendezvous of this size may be staged. (Zen 3; on Ice Lake two copies lose)
+    pub(crate) fn stages(self, bytes: usize) -> bool {
+        self == Self::Zen && (16 << 10..=512 << 10).contains(&bytes)
+    }
 }
 
 // Copies
@@ -176,6 +181,10 @@ pub const HALVES_BYTES: usize = 1 << 20;
 pub const CHUNK_BYTES: (usize, usize) = (64 << 10, 4 << 20);
 /// How often to look for the helper's last chunk before leaving that to later polls. (Zen 4)
 pub const HELPER_WAIT_LOOKS: usize = 100;
+/// How often to look for the next piece of a staged copy before going to the buffer itself. (Zen 3)
+pub const STAGE_WAIT_LOOKS: usize = 200;
+/// So many buffers are remembered as offered to a peer, and so likely to be in its cache. (By reason)
+pub const OFFERED_BUFFERS: usize = 4;
 /// After so many unhelped transfers in a row, the pause before the next offer stops doubling. (Zen 4)
 pub const UNHELPED_TRANSFERS: u8 = 6;
 /// When a delegated put wakes its target's service thread: at first, and again. (By reason)

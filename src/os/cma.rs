@@ -72,6 +72,7 @@ impl Drop for Canary {
 /// Another process's address space.
 #[derive(Clone, Copy, Debug)]
 pub struct AddressSpace {
+    /// Any of its threads.
     pub pid: Pid,
     /// The address of its [`Canary`].
     pub canary: u64,

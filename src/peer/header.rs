@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::liveness;
 use super::page_query::PageQueries;
 use super::revocation::Writers;
+use super::stage::Stage;
 use super::wire::VERSION;
 use crate::error::{Error, Result};
 use crate::shm::layout::{Shared, layout, load_record, store_record};
@@ -40,7 +41,7 @@ pub struct Facts {
 }
 
 layout! {
-    pub struct Header: (128 + 2048 + size_of::<Writers>() + (1 << 20)) bytes {
+    pub struct Header: (128 + 2048 + size_of::<Writers>() + (1 << 20) + size_of::<Stage>()) bytes {
         magic: Word,
         facts: [Word; size_of::<Facts>() / 8],
         pub liveness: AtomicU32,
@@ -57,6 +58,7 @@ layout! {
         pub writers: Writers,
         /// The generation of the registration in each slot; 0 if there is none.
         pub generations: [AtomicU32; SLOTS as usize],
+        pub stage: Stage,
     }
 }
 

@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use nix::errno::Errno;
-use nix::unistd::gettid;
+use nix::unistd::{Pid, gettid};
 
 use crate::error::{During, Result};
 
@@ -53,6 +53,12 @@ pub fn hold_during(word: &AtomicU32, work: impl FnOnce()) -> Result<()> {
 #[inline]
 pub fn is_held(word: &AtomicU32) -> bool {
     word.load(Ordering::Acquire) & HOLDER != 0
+}
+
+/// The thread that holds the word, as its own PID namespace knows it.
+pub fn holder(word: &AtomicU32) -> Option<Pid> {
+    let id = word.load(Ordering::Acquire) & HOLDER;
+    (id != 0).then(|| Pid::from_raw(id as i32))
 }
 
 /// Whether its process stopped using the transport, as opposed to dying.

@@ -11,5 +11,6 @@ pub mod owner;
 pub mod page_query;
 pub mod remote;
 pub mod revocation;
+pub mod stage;
 pub mod wakeup;
 pub mod wire;

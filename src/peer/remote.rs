@@ -225,13 +225,19 @@ impl Peer {
             return Err(Error::Unreachable("UCX_XPSHM_CMA is off"));
         }
         let hidden = Error::Unreachable("it is in a PID namespace that we cannot see into");
-        let space = AddressSpace {
-            pid: self.pid.ok_or(hidden)?,
-            canary: self.facts.canary,
+        let through = |pid| {
+            let canary = self.facts.canary;
+            let space = AddressSpace { pid, canary };
+            (space.probe(self.id.secret)? && self.is_alive())
+                .then_some(space)
+                .ok_or(hidden)
         };
-        (space.probe(self.id.secret)? && self.is_alive())
-            .then_some(space)
-            .ok_or(hidden)
+        // Each call counts a reference in the thread that it names. That takes a cache line from a busy
+        // thread, and none from the sleeping one.
+        let pid = self.pid.ok_or(hidden)?;
+        let sleeper =
+            liveness::holder(&self.header.liveness).filter(|_| pid.as_raw() == self.id.pid);
+        (sleeper.and_then(|thread| through(thread).ok())).map_or_else(|| through(pid), Ok)
     }
 
     /// Access to one of its XPMEM segments.

@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::hash::mix;
 
 /// Changes with any layout that two processes share. Different versions do not reach each other.
-pub const VERSION: u8 = 5;
+pub const VERSION: u8 = 6;
 const MAGIC: [u8; 2] = *b"xs";
 
 /// What a peer needs to find a process's arena.
@@ -55,6 +55,12 @@ pub trait Record: FromBytes + IntoBytes + Immutable + Sized {
         out[..4].copy_from_slice(&Self::PREFIX);
         out[4..8].copy_from_slice(&checksum(self.as_bytes()));
         out[8..].copy_from_slice(self.as_bytes());
+    }
+
+    /// For a record that this process has just packed.
+    #[inline(always)]
+    fn peek(bytes: &[u8]) -> Option<Self> {
+        Self::read_from_bytes(bytes.get(8..)?).ok()
     }
 
     #[inline(always)]

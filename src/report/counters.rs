@@ -17,11 +17,13 @@ pub enum Counter {
     Helped,
     /// The part of `Queue` that was written past the caches.
     Uncached,
+    /// The part of `Queue` that was read from a peer's stage.
+    Staged,
 }
 
 /// The histogram's buckets start at 0, and then at the powers of four from 64 B to 64 MiB.
 pub const BUCKETS: usize = 12;
-const FIRST_BUCKET: usize = Counter::Uncached as usize + 1;
+const FIRST_BUCKET: usize = Counter::Staged as usize + 1;
 /// The `Counter`s, and then the messages and the bytes of each bucket.
 const COUNTS: usize = FIRST_BUCKET + 2 * BUCKETS;
 

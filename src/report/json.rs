@@ -82,6 +82,7 @@ pub fn render(facts: &Facts, counts: &[u64]) -> String {
         "variant": facts.variant.unwrap_or("none"),
         "helped_bytes": count(Counter::Helped),
         "uncached_bytes": count(Counter::Uncached),
+        "staged_bytes": count(Counter::Staged),
         "bytes": Value::from_iter(bytes),
         "reasons": Value::from_iter(reasons),
         "sizes": Value::from_iter((0..BUCKETS).map(bucket)),

@@ -9,6 +9,7 @@ use super::remote_key::{Mappable, RemoteKey, UNMAPPABLE};
 use super::xpmem::{Mapper, pieces};
 use crate::cpu::atomic::{self, Operation};
 use crate::cpu::copy::try_transfer;
+use crate::cpu::tuning::STAGE_WAIT_LOOKS;
 use crate::error::{Error, Result};
 use crate::os::guard::{self, Cover};
 use crate::peer::allocations::{self, AllocationId};
@@ -67,6 +68,24 @@ impl Access {
         )?;
         let path = self.choose(key, Shape::Short(transfer));
         self.copy(key, path, transfer, 0..transfer.len())
+    }
+
+    /// Returns whether the owner's stage had the bytes.
+    #[inline(always)]
+    pub fn get_staged(&self, key: &RemoteKey, Transfer { local, remote }: Transfer) -> bool {
+        let (Buffer::Get(target), Some(start)) = (local, key.wire.staged_at(remote, local.len()))
+        else {
+            return false;
+        };
+        let is_done = key.allows(remote, target.len(), rights::GET).is_ok()
+            && key.peer.header.stage.read(start, target, STAGE_WAIT_LOOKS)
+            && key.is_valid().is_ok();
+        if is_done {
+            self.counters.add(Counter::Queue, target.len());
+            self.counters.add(Counter::Staged, target.len());
+            self.counters.add_message(target.len());
+        }
+        is_done
     }
 
     /// The commonest get in the fewest steps, since code is slow to run after a system call. Returns

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::registry::Registry;
+use super::staging::Stager;
 use crate::peer::directory::Directory;
 use crate::peer::local::Local;
 
@@ -12,6 +13,7 @@ pub struct Context {
     pub directory: Directory,
     pub registry: Arc<Registry>,
     pub outgoing: Outgoing,
+    pub stager: Stager,
 }
 
 /// About how many of our buffers peers have been asked to fetch, and have not yet. Only speed depends on it.
@@ -40,6 +42,7 @@ impl Context {
             directory: Directory::new(&local),
             registry: Registry::new(&local),
             outgoing: Outgoing::default(),
+            stager: Stager::default(),
             local,
         })
     }

@@ -26,7 +26,7 @@ pub struct Key {
 )]
 #[repr(C, packed)]
 pub struct Backing {
-    /// An [`AllocationId`](crate::peer::allocations::AllocationId), or an XPMEM segment's id.
+    /// An [`AllocationId`](crate::peer::allocations::AllocationId), an XPMEM segment's id, or a position in the stage.
     pub id: u64,
     pub start: u64,
     pub len: u64,
@@ -49,6 +49,8 @@ impl Key {
     pub const REVOCABLE: u32 = 1 << 10;
     /// The range was writable when the key was made. That counts only while its owner is stopped.
     pub const WRITABLE: u32 = 1 << 11;
+    /// The backing is a copy of part of the range, in the owner's stage.
+    pub const STAGED: u32 = 1 << 12;
     /// The slot of a registration that found the table full, and of a buffer that is only lent.
     pub const NO_SLOT: u32 = u32::MAX;
 
@@ -62,13 +64,25 @@ impl Key {
         pages.private && (pages.writable || self.flags & (rights::PUT | rights::ATOMIC) == 0)
     }
 
+    #[inline(always)]
+    pub fn is_mappable(&self) -> bool {
+        self.flags & (Self::IN_ARENA | Self::IN_SEGMENT) != 0
+    }
+
+    /// The position in the owner's stage of a copy of this range, if one was promised.
+    #[inline(always)]
+    pub fn staged_at(&self, address: u64, len: usize) -> Option<u64> {
+        let Backing { id, start, .. } = self.backing;
+        (self.flags & Self::STAGED != 0 && covers(start, self.backing.len, address, len as u64))
+            .then(|| id.wrapping_add(address.wrapping_sub(start)))
+    }
+
     /// Whether the range and its backing make sense together.
     #[inline(always)]
     pub fn is_consistent(&self) -> bool {
         let Backing { start, len, .. } = self.backing;
-        let backed = self.flags & (Self::IN_ARENA | Self::IN_SEGMENT) != 0;
         self.start.checked_add(self.len).is_some()
-            && (!backed
+            && (!self.is_mappable()
                 || start.checked_add(len).is_some() && covers(start, len, self.start, self.len))
     }
 }

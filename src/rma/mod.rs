@@ -11,4 +11,5 @@ pub mod path;
 pub mod registry;
 pub mod remote_key;
 mod reuse;
+pub mod staging;
 mod xpmem;

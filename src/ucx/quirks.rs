@@ -1,11 +1,12 @@
 //! What the plugin has to know of UCP, the layer above it. The ids are the same in every release.
 
 use std::cell::Cell;
+use std::ops::Range;
+
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::flags::UCT_AM_ID_MAX;
-use crate::cpu::copy::copy;
 use crate::error::Error;
-use crate::span::{Span, SpanMut};
 
 /// A wire-up request.
 pub const WIREUP: u8 = 1;
@@ -48,25 +49,49 @@ pub const MAX_BCOPY: usize = 8 << 10;
 /// To keep a longer message that comes without a descriptor, UCP makes a pool of half a megabyte.
 pub const MAX_CHEAPLY_KEPT: usize = 1024;
 
-// The buffer that the tagged request now being delivered names, or 0.
-thread_local!(static REQUESTED: Cell<u64> = const { Cell::new(0) });
+/// What follows the first word of a rendezvous's request. The keys come next.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C, packed)]
+pub struct Offer {
+    _ids: [u64; 2],
+    pub address: u64,
+    pub len: usize,
+    opcode: u8,
+}
 
-/// Delivers a rendezvous's request. If its receive is posted, UCP makes the get meanwhile.
+const TAGGED: u8 = 0;
+
+/// In a tagged message's request, given without its first word: the key that has this length and start.
 #[inline(always)]
-pub fn deliver_request(request: Span, deliver: impl FnOnce()) {
-    const ADDRESS_OFFSET: usize = 24;
-    const TAGGED: u8 = 0;
-    // The address, the size and the opcode.
-    let mut fields = [0; 17];
-    if request.len() >= ADDRESS_OFFSET + fields.len() {
-        let source = request.part(ADDRESS_OFFSET, fields.len());
-        copy(SpanMut::of(&mut fields), source);
+pub fn find_key(request: &[u8], len: usize, prefix: &[u8; 4]) -> Option<(Offer, Range<usize>)> {
+    let (offer, keys) = Offer::read_from_prefix(request).ok()?;
+    let domains = u64::from_ne_bytes(*keys.first_chunk().filter(|_| offer.opcode == TAGGED)?);
+    // After the set of domains and the memory's type, each key follows a byte with its length.
+    let mut end = size_of::<Offer>() + 9;
+    for _ in 0..domains.count_ones() {
+        let place = end + 1..end + 1 + usize::from(*request.get(end)?);
+        if place.len() == len && request.get(place.clone())?.first_chunk() == Some(prefix) {
+            return Some((offer, place));
+        }
+        end = place.end;
     }
-    if let (Some(&address), Some(&TAGGED)) = (fields.first_chunk(), fields.last()) {
-        REQUESTED.set(u64::from_ne_bytes(address));
-    }
-    deliver();
-    REQUESTED.set(0);
+    None
+}
+
+// The buffer that the tagged request now being delivered offers, or 0.
+thread_local!(static OFFERED: Cell<u64> = const { Cell::new(0) });
+
+#[inline(always)]
+pub fn while_delivering(offer: &Offer, deliver: impl FnOnce()) {
+    OFFERED.with(|offered| {
+        offered.set(if offer.opcode == TAGGED {
+            offer.address
+        } else {
+            0
+        });
+        deliver();
+        offered.set(0);
+    });
 }
 
 /// Whether a get from this address may say that it is done as it returns.
@@ -75,7 +100,7 @@ pub fn deliver_request(request: Span, deliver: impl FnOnce()) {
 /// if it runs inside `ucp_am_recv_data_nbx`. A tagged message that has just come is in a progress already.
 #[inline(always)]
 pub fn get_may_end_at_once(remote: u64) -> bool {
-    REQUESTED.replace(0) == remote
+    OFFERED.replace(0) == remote
 }
 
 thread_local!(static IN_WIREUP: Cell<bool> = const { Cell::new(false) });

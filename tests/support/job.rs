@@ -219,6 +219,10 @@ impl Outcome {
         self.reports.iter().map(|report| report.helped_bytes).sum()
     }
 
+    pub fn staged_bytes(&self) -> u64 {
+        self.reports.iter().map(|report| report.staged_bytes).sum()
+    }
+
     /// Both streams: UCX logs to standard output.
     pub fn output(&self) -> String {
         format!("{}{}", self.stdout, self.stderr)

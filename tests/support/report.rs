@@ -14,6 +14,7 @@ pub struct Report {
     pub variant: String,
     pub helped_bytes: u64,
     pub uncached_bytes: u64,
+    pub staged_bytes: u64,
     pub bytes: Bytes,
     pub rank: Option<u32>,
     pub job_ranks: Option<u32>,

@@ -88,9 +88,10 @@ impl Route {
         matches!(self, Self::Memfd | Self::Xpmem(_))
     }
 
-    /// Closes every other zero-copy path. `Memfd` is for the cases of the C harness only.
+    /// Closes every other zero-copy path, and the stage. `Memfd` is for the cases of the C harness only.
     pub fn force(self, job: Job) -> Job {
-        let job = job.env("UCX_XPSHM_CMA", if self == Self::Cma { "y" } else { "n" });
+        let cma = if self == Self::Cma { "y" } else { "n" };
+        let job = job.envs([("UCX_XPSHM_CMA", cma), ("UCX_XPSHM_STAGE", "n")]);
         match self {
             Self::Xpmem(library) => library.offer(job),
             Self::Memfd => Self::allocate(job).env("UCX_XPSHM_VARIANT", "none"),

@@ -4,9 +4,11 @@
 //! Within one it moves half as fast. Processes and virtual CPUs move, so this is measured as it goes.
 
 use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::cpu;
 use crate::cpu::tuning::{FAR_LOAD_TICKS, FAR_SAMPLES, SAMPLE_EVERY_MESSAGES};
+use crate::sync::Word;
 
 const MOST_SAMPLES: u8 = 2 * FAR_SAMPLES;
 
@@ -14,6 +16,7 @@ pub struct Distance {
     is_measured: bool,
     until_sample: Cell<u8>,
     slow_samples: Cell<u8>,
+    has_been_near: Cell<bool>,
 }
 
 impl Distance {
@@ -23,6 +26,7 @@ impl Distance {
             is_measured: is_far.is_none() && cpu::has_distant_caches(),
             until_sample: Cell::new(0),
             slow_samples: Cell::new(if is_far == Some(true) { FAR_SAMPLES } else { 0 }),
+            has_been_near: Cell::new(is_far == Some(false)),
         }
     }
 
@@ -31,19 +35,26 @@ impl Distance {
         self.slow_samples.get() >= FAR_SAMPLES
     }
 
-    /// Now and then, times `load`, which says whether the receiver has written its line since we last had it.
+    pub fn has_been_near(&self) -> bool {
+        self.has_been_near.get()
+    }
+
+    /// Now and then, times a load of `word`, after `warm` has brought its page into the TLB. `is_new` then
+    /// says whether the receiver has written its line since we last had it.
     #[inline(always)]
-    pub fn sample(&self, load: impl Fn() -> bool) {
+    pub fn sample(&self, warm: impl Fn(), word: &Word, is_new: impl Fn(u64) -> bool) {
         match self.until_sample.get() {
             _ if !self.is_measured => {}
-            0 => self.time(load),
+            0 => self.time(warm, word, is_new),
             left => self.until_sample.set(left - 1),
         }
     }
 
     #[cold]
-    fn time(&self, load: impl Fn() -> bool) {
-        let (taken, was_written) = cpu::ticks_of(load);
+    fn time(&self, warm: impl Fn(), word: &Word, is_new: impl Fn(u64) -> bool) {
+        warm();
+        let (taken, value) = cpu::ticks_of(|| word.load(Relaxed));
+        let was_written = is_new(value);
         if was_written {
             self.note(taken);
         }
@@ -54,6 +65,7 @@ impl Distance {
 
     fn note(&self, load: u64) {
         let slow = self.slow_samples.get();
+        (self.has_been_near).set(self.has_been_near() || load <= FAR_LOAD_TICKS);
         self.slow_samples.set(if load > FAR_LOAD_TICKS {
             (slow + 1).min(MOST_SAMPLES)
         } else {
@@ -73,7 +85,8 @@ mod tests {
             loads.iter().for_each(|&load| distance.note(load));
             distance.is_far()
         };
-        assert!(!is_far_after(&[slow, slow, fast, slow, slow]));
+        assert!(!is_far_after(&[slow, slow]) && !distance.has_been_near());
+        assert!(!is_far_after(&[fast, slow, slow]) && distance.has_been_near());
         assert!(is_far_after(&[slow; 8]) && is_far_after(&[fast]));
         assert!(!is_far_after(&[fast]));
     }

@@ -62,19 +62,30 @@ impl Prewriter {
         } && self.is_far(route)
     }
 
+    /// As [`Self::is_far`], but `None` while that is in doubt.
+    #[inline(always)]
+    pub fn known_distance(&self, route: Route) -> Option<bool> {
+        let is_far = self.is_far(route);
+        (is_far || self.distance.has_been_near()).then_some(is_far)
+    }
+
     #[inline(always)]
     fn is_far(&self, Route { mailbox, fastbox }: Route) -> bool {
-        self.distance.sample(|| match fastbox.index() {
-            None => {
-                let read = mailbox.control.fifo_read.load(Relaxed);
-                self.fifo_read.replace(read) != read
-            }
-            // Both tails lie on one line, which a look at either has fetched.
-            Some(_) => {
-                let ring_moved = || fastbox.ring.set_tail(fastbox.read_ring_tail(mailbox));
-                fastbox.look_for_slots(mailbox) & (!fastbox.has_ring() || ring_moved())
-            }
-        });
+        let word = match fastbox.index() {
+            None => &mailbox.control.fifo_read,
+            Some(index) => &mailbox.tails[index].messages,
+        };
+        // The control block is on the same page, and seldom written.
+        let warm = || _ = mailbox.is_open();
+        self.distance
+            .sample(warm, word, |read| match fastbox.index() {
+                None => self.fifo_read.replace(read) != read,
+                // Both tails lie on one line, which a look at either has fetched.
+                Some(_) => {
+                    let ring_moved = || fastbox.ring.set_tail(fastbox.read_ring_tail(mailbox));
+                    fastbox.look_for_slots(mailbox) & (!fastbox.has_ring() || ring_moved())
+                }
+            });
         self.distance.is_far()
     }
 

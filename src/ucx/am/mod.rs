@@ -4,6 +4,7 @@ mod descriptors;
 mod held;
 mod one_sided;
 mod receive;
+mod rendezvous;
 mod send;
 mod sizes;
 mod state;

@@ -1,6 +1,7 @@
 //! Handing messages to UCX's handlers.
 #![allow(unsafe_code)]
 
+use super::rendezvous;
 use super::state::{Am, BUFFERED, TICKETED};
 use crate::am::Message;
 use crate::boundary::abort;
@@ -47,7 +48,7 @@ fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
     };
     match id {
         quirks::WIREUP => quirks::deliver_wireup(call),
-        quirks::READY_TO_SEND => quirks::deliver_request(payload, call),
+        quirks::READY_TO_SEND => rendezvous::deliver_request(iface, payload, call),
         quirks::FETCHED | quirks::READY_TO_RECEIVE => {
             state.access.context.outgoing.add(-1);
             call();

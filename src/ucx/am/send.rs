@@ -3,10 +3,11 @@
 
 use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
+use std::slice;
 
 use super::held::Then;
-use super::sizes;
 use super::state::{Am, BUFFERED, Connection, TICKETED};
+use super::{rendezvous, sizes};
 use crate::am::{Contents, MAX_INLINE, MAX_PAYLOAD, Parts, SendParams};
 use crate::cpu::copy::copy;
 use crate::cpu::tuning::{LONG_PACK_BYTES, LONG_PACK_MESSAGES};
@@ -146,8 +147,31 @@ unsafe extern "C" fn am_short_by_fifo(
     payload: *const u8,
     len: c_uint,
 ) -> Status {
+    let next = match id {
+        quirks::READY_TO_SEND if len as usize > MAX_INLINE => am_short_request,
+        _ => am_short_with_calls,
+    };
     // SAFETY: as above.
-    unsafe { send_short::<IN_FIFO>(ep, id, header, payload, len, am_short_with_calls) }
+    unsafe { send_short::<IN_FIFO>(ep, id, header, payload, len, next) }
+}
+
+/// A rendezvous's request with a key of ours, which is too long for a slot.
+#[inline(never)]
+unsafe extern "C" fn am_short_request(
+    ep: &Ep<Am>,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: it is UCP that sends these, from its stack.
+    status(|| unsafe {
+        rendezvous::send_request(
+            ep,
+            slice::from_raw_parts(payload, len as usize),
+            |request| am_short_with_calls(ep, id, header, request.as_ptr(), len).into_result(),
+        )
+    })
 }
 
 #[inline(never)]
@@ -178,13 +202,8 @@ unsafe extern "C" fn am_short_anyhow(
             true => id | BUFFERED,
             false => id,
         };
-        send(
-            ep,
-            short_params(id, payload),
-            Short { header, payload },
-            None,
-        )
-        .map(drop)
+        let (params, short) = (short_params(id, payload), Short { header, payload });
+        send(ep, params, short, None).map(drop)
     })
 }
 

@@ -17,6 +17,7 @@ use crate::peer::wire::Address;
 use crate::report::counters::{Common, Counter};
 use crate::rma::access::Access;
 use crate::rma::context::Context;
+use crate::rma::staging::Offered;
 use crate::shm::arena::Block;
 use crate::ucx::abi::Status;
 use crate::ucx::base::objects::{Ep, State};
@@ -49,6 +50,7 @@ pub struct EpState {
     pub(super) held: Held,
     /// How many more buffered messages are expected to be long.
     pub(super) likely_long_packs: Cell<u8>,
+    pub(super) offered: Offered,
     refusals: Cell<u32>,
     short_since: OnceCell<Instant>,
 }

@@ -78,8 +78,11 @@ fn get_at_once<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>, transfer: Transfer, rkey:
         && ep.is_unhindered()
         && !ep.state.fenced.get()
         && !ep.iface().traces()
-        && !Initiator::may_share(access, Path::Cma, transfer.len())
-        && (rkey.get()).is_ok_and(|key| access.get_at_once(key, transfer))
+        && rkey.get().is_ok_and(|key| {
+            access.get_staged(key, transfer)
+                || !Initiator::may_share(access, Path::Cma, transfer.len())
+                    && access.get_at_once(key, transfer)
+        })
 }
 
 /// The parts are used until the operation completes.

@@ -24,6 +24,7 @@ enum { UNCACHED_BYTES = 32 << 20 };
 /* Enough messages for each pair of a crowd to ask for whatever a transport keeps for busy peers. */
 enum { CROWD_ROUNDS = 32 };
 enum { CROWD_NAP_NS = 50000000, LONGEST_VECTOR_RUN = 256 };
+enum { PAGE = 4096, MAPPED_BLOCK_OFFSET = 16 };
 static const uint64_t ODD = 0x9e3779b97f4a7c15u;
 
 static MPI_Comm players;
@@ -33,7 +34,7 @@ static uint64_t turn;
 static unsigned long long bytes_sent;
 
 /* Each box has `blocks` messages. A row of the box holds `run` bytes of each, side by side. */
-static unsigned char *outbox, *inbox;
+static unsigned char *outbox, *inbox, *allocated[2];
 static int blocks, run;
 /* For each block, where its bytes lie. Only for operations on derived datatypes. */
 static MPI_Datatype *block_types;
@@ -377,9 +378,19 @@ static void make_block_types(int are_subarrays) {
 static void free_boxes(void) {
     for (int block = 0; block_types && block < blocks; block++) MPI_Type_free(&block_types[block]);
     free(block_types);
-    free(outbox);
-    free(inbox);
+    free(allocated[0]);
+    free(allocated[1]);
     block_types = NULL;
+}
+
+/* A copy's speed depends on where in a page its ends lie, and malloc's choice differs between contenders. So each box
+ * starts where glibc starts a block that it has mapped, unless it is malloc's choice that is timed. */
+static unsigned char *make_box(const struct operation *operation, int which) {
+    /* A reduction rounds up to whole words. */
+    size_t bytes = (size_t)blocks * size + 7;
+    if (operation->fill == fill_arrays) return allocated[which] = allocate(bytes);
+    allocated[which] = allocate(bytes + PAGE);
+    return allocated[which] + (MAPPED_BLOCK_OFFSET - (uintptr_t)allocated[which]) % PAGE;
 }
 
 /* Returns whether the boxes are new. */
@@ -390,9 +401,8 @@ static int make_boxes(const struct operation *operation, int bytes) {
     made_for = operation;
     size = run = bytes;
     blocks = operation->blocks == ONE_FOR_EACH_RANK ? ranks : operation->blocks;
-    /* A reduction rounds up to whole words. */
-    outbox = allocate((size_t)blocks * size + 7);
-    inbox = allocate((size_t)blocks * size + 7);
+    outbox = make_box(operation, 0);
+    inbox = make_box(operation, 1);
     if (operation->repeat == alltoallw || operation->repeat == vector) make_block_types(operation->repeat == alltoallw);
     window = WINDOW_BYTES / size;
     window = window > MAX_WINDOW ? MAX_WINDOW : window < 2 ? 2 : window;

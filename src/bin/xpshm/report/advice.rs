@@ -41,19 +41,30 @@ fn is_notable(totals: &Totals, bytes: u64) -> bool {
     bytes >= NOTABLE_BYTES && totals.share(bytes) >= NOTABLE_SHARE
 }
 
-/// The bytes of large messages that no zero-copy path took.
+/// The bytes of large messages that no zero-copy path took, and that were not staged by choice.
 fn queued_large_bytes(totals: &Totals) -> u64 {
     let large = (totals.sizes.iter()).filter(|bucket| bucket.from >= LARGE_MESSAGE_BYTES);
     let zero_copy = totals.bytes.total() - totals.bytes.queue;
-    sum(large.map(|bucket| bucket.bytes)).saturating_sub(zero_copy)
+    sum(large.map(|bucket| bucket.bytes)).saturating_sub(sum([zero_copy, totals.staged_bytes]))
+}
+
+/// The bytes of rendezvous that a mapping would have carried faster.
+fn unmapped_bytes(totals: &Totals) -> u64 {
+    sum([totals.bytes.cma, totals.staged_bytes])
 }
 
 fn heap(totals: &Totals) -> Vec<String> {
-    let (heap, cma) = (&totals.heap, totals.bytes.cma);
-    if !is_notable(totals, cma) {
+    let (heap, unmapped) = (&totals.heap, unmapped_bytes(totals));
+    if !is_notable(totals, unmapped) {
         return Vec::new();
     }
-    let finding = format!("{:.0}% of the bytes went by cma", 100.0 * totals.share(cma));
+    let staged = if totals.staged_bytes > 0 {
+        " or a staged copy"
+    } else {
+        ""
+    };
+    let percent = 100.0 * totals.share(unmapped);
+    let finding = format!("{percent:.0}% of the bytes went by cma{staged}");
     vec![match heap.declined.keys().next() {
         Some(cause) => {
             format!("{finding}. The shared heap would be faster, but was off because {cause}.")
@@ -87,7 +98,7 @@ fn obstacles(totals: &Totals) -> Vec<String> {
     }
     for shared in &totals.reasons {
         let would_take = match shared.path.as_str() {
-            "xpmem" => sum([totals.bytes.cma, queued]),
+            "xpmem" => sum([unmapped_bytes(totals), queued]),
             _ => queued,
         };
         if let Some(why) = shared.reason.with_remedy()

@@ -24,6 +24,8 @@ pub struct Record {
     pub host: Option<String>,
     pub finished: Option<bool>,
     #[serde(default)]
+    pub staged_bytes: u64,
+    #[serde(default)]
     pub sizes: Vec<Bucket>,
     /// By path.
     #[serde(default)]

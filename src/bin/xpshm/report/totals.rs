@@ -23,6 +23,7 @@ pub struct Totals {
     pub variants: BTreeMap<String, usize>,
     pub bytes: Bytes,
     pub helped_bytes: u64,
+    pub staged_bytes: u64,
     pub sizes: Vec<Bucket>,
     pub reasons: Vec<SharedReason>,
     pub heap: HeapTotals,
@@ -69,6 +70,7 @@ impl Totals {
             variants: tally(records.iter().filter_map(|it| it.variant.clone())),
             bytes: Bytes::of_all(records),
             helped_bytes: sum(records.iter().map(|it| it.helped_bytes)),
+            staged_bytes: sum(records.iter().map(|it| it.staged_bytes)),
             sizes: histogram(records),
             reasons: reasons.into_iter().map(shared).collect(),
             heap: HeapTotals {

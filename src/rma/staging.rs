@@ -1,0 +1,181 @@
+//! When a sender copies a rendezvous's buffer to its [stage](crate::peer::stage).
+//!
+//! Two plain copies of a middle size cost less than one `process_vm_readv`, unless the receiver is far
+//! and has the bytes in its cache from the last time. An eager message has two copies too. But UCP chooses
+//! those by size alone, and a receiver cannot finish one without its sender.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
+
+use super::key::{Backing, Key};
+use crate::cpu::copy::copy;
+use crate::cpu::{CACHE_LINE, tuning};
+use crate::hash::mix;
+use crate::peer::local::Local;
+use crate::peer::stage::{KEPT_BYTES, Stage};
+use crate::span::{Span, SpanMut, covers};
+
+#[derive(Default)]
+pub struct Stager {
+    progress: Mutex<Progress>,
+    /// About how many more bytes peers have lately offered us than we have staged.
+    credit: AtomicU64,
+}
+
+#[derive(Default)]
+struct Progress {
+    written: u64,
+    /// What lies before this is no longer waited for.
+    given_up: u64,
+    /// The token of the peer that the last copy was for.
+    reader: u64,
+}
+
+/// A copy that a key promises. It is dropped if that key is not sent.
+pub struct Staging<'a> {
+    progress: MutexGuard<'a, Progress>,
+    reader: u64,
+    stage: &'a Stage,
+    start: u64,
+    buffer: Span<'a>,
+}
+
+/// Whether the size suits, and the key is this process's, covers the range, and offers no mapping.
+#[inline(always)]
+pub fn suits(local: &Local, key: &Key, address: u64, len: usize) -> bool {
+    local.settings.stage
+        && local.settings.switch_points.stages(len)
+        && !key.is_mappable()
+        && key.owner == local.id
+        && covers(key.start, key.len, address, len as u64)
+        && !local.is_inherited()
+}
+
+impl Stager {
+    /// Notes in the key where `buffer` will be, unless the stage is in use.
+    pub fn begin<'a>(
+        &'a self,
+        stage: &'a Stage,
+        key: &mut Key,
+        buffer: Span<'a>,
+        reader: u64,
+    ) -> Option<Staging<'a>> {
+        let (address, len) = (buffer.address(), buffer.len() as u64);
+        let progress = self.progress.try_lock().ok()?;
+        let read = stage.read.load(Relaxed).max(progress.given_up);
+        let unread = progress.written.saturating_sub(read);
+        // Several receivers would copy for themselves at once, where we serve one after the other. That is
+        // as quick only if they are busy serving us.
+        let credit = self.credit.load(Relaxed);
+        if unread + len > KEPT_BYTES || unread > 0 && progress.reader != reader && credit < len {
+            return None;
+        }
+        self.credit.store(credit.saturating_sub(len), Relaxed);
+        // Copies are faster between places that are aligned alike.
+        let line = CACHE_LINE as u64;
+        let start = progress.written.next_multiple_of(line) + address % line;
+        key.flags |= Key::STAGED;
+        key.backing = Backing {
+            id: start,
+            start: address,
+            len,
+        };
+        Some(Staging {
+            progress,
+            reader,
+            stage,
+            start,
+            buffer,
+        })
+    }
+
+    /// A peer has offered us so many bytes.
+    #[inline(always)]
+    pub fn note_fetch(&self, len: usize) {
+        let credit = self.credit.load(Relaxed).saturating_add(len as u64);
+        self.credit.store(credit.min(KEPT_BYTES), Relaxed);
+    }
+
+    /// Call it now and then: a receiver may be busy, or dead, or have had the bytes sent another way.
+    pub fn give_up_unread(&self) {
+        if let Ok(mut progress) = self.progress.try_lock() {
+            progress.given_up = progress.written;
+        }
+    }
+}
+
+impl Staging<'_> {
+    /// Best once the key is on its way, so that the reader's copy overlaps this one.
+    pub fn copy(mut self, non_temporal: bool) {
+        self.progress.written = self.start + self.buffer.len() as u64;
+        self.progress.reader = self.reader;
+        self.stage.write(self.start, self.buffer, non_temporal);
+    }
+}
+
+/// The buffers that one peer was last offered, each as a hash of its address and a few of its bytes.
+#[derive(Default)]
+pub struct Offered(Cell<[u32; tuning::OFFERED_BUFFERS]>);
+
+impl Offered {
+    /// Notes a buffer of at least 32 bytes. Returns whether it looks unlike those.
+    #[inline(always)]
+    pub fn is_new(&self, buffer: Span) -> bool {
+        let mut sample = [0; 16];
+        copy(
+            SpanMut::of(&mut sample),
+            buffer.part(buffer.len() / 8 * 3, 16),
+        );
+        let sample = u128::from_ne_bytes(sample);
+        let hash = mix(mix(buffer.address() ^ sample as u64) ^ (sample >> 64) as u64) as u32;
+        let mut known = self.0.get();
+        let is_new = !known.contains(&hash);
+        if is_new {
+            known.rotate_right(1);
+            known[0] = hash;
+            self.0.set(known);
+        }
+        is_new
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+    use crate::shm::arena::Arena;
+    use crate::shm::layout::Shared;
+
+    #[test]
+    fn unread_copies_leave_room_for_one_reader_unless_peers_send_too() {
+        let block = Arena::new().unwrap().allocate(size_of::<Stage>()).unwrap();
+        let stage = Shared::<Stage>::at(block.mapping(), 0).unwrap();
+        let (stager, bytes) = (Stager::default(), vec![1; 300 << 10]);
+        let stages_for = |reader| {
+            let staging = stager.begin(&stage, &mut Key::new_zeroed(), Span::of(&bytes), reader);
+            staging.map(|staging| staging.copy(false)).is_some()
+        };
+        assert_eq!(
+            [1, 2, 1, 1, 1].map(stages_for),
+            [true, false, true, true, false]
+        );
+        stager.give_up_unread();
+        stager.note_fetch(2 * bytes.len());
+        assert_eq!([2, 3, 4].map(stages_for), [true, true, false]);
+    }
+
+    #[test]
+    fn a_buffer_is_new_once_for_each_of_its_contents() {
+        let (offered, mut buffers) = (Offered::default(), [[0; 4096]; 2]);
+        let mut are_new = |byte| {
+            buffers[0].fill(byte);
+            (buffers.each_ref()).map(|buffer| offered.is_new(Span::of(buffer)))
+        };
+        assert_eq!(
+            [0, 0, 1].map(&mut are_new),
+            [[true; 2], [false; 2], [true, false]]
+        );
+    }
+}
