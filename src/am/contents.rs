@@ -5,6 +5,9 @@ use crate::span::{Span, SpanMut};
 
 /// The methods that write return the length that they wrote.
 pub trait Contents: Sized {
+    /// Whether they can be written past the caches.
+    const CAN_BYPASS: bool = true;
+
     /// Called once there is room for the longest that they can be. Contents that can tell their true
     /// length by now return it. With `must`, they have to.
     #[inline(always)]
@@ -24,6 +27,18 @@ impl<F: FnOnce(SpanMut) -> usize> Contents for F {
     #[inline(always)]
     fn write(self, buffer: SpanMut) -> usize {
         self(buffer)
+    }
+}
+
+/// A function that writes to the mailbox itself, and returns the length.
+pub struct InPlace<F>(pub F);
+
+impl<F: FnOnce(SpanMut) -> usize> Contents for InPlace<F> {
+    const CAN_BYPASS: bool = false;
+
+    #[inline(always)]
+    fn write(self, buffer: SpanMut) -> usize {
+        self.0(buffer)
     }
 }
 

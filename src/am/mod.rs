@@ -25,7 +25,7 @@ mod sleep;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub use contents::{Contents, Parts};
+pub use contents::{Contents, InPlace, Parts};
 pub use format::{Geometry, MAX_INLINE, MAX_PAYLOAD};
 pub use policy::prewrite::Preparation;
 pub use receiver::{Message, Receiver};

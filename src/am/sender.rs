@@ -278,13 +278,14 @@ impl Sender {
 
     /// Narrows the capacity to the true length where that is known. Returns whether to write past the caches.
     #[inline(always)]
-    fn settle(
+    fn settle<C: Contents>(
         &self,
         traffic: &TrafficPattern,
         params: &mut SendParams,
-        contents: &mut impl Contents,
+        contents: &mut C,
     ) -> bool {
-        let is_far = |len| self.prewriter.prefers_memory(self.route(), traffic, len);
+        let is_far =
+            |len| C::CAN_BYPASS && self.prewriter.prefers_memory(self.route(), traffic, len);
         let non_temporal = is_far(params.capacity);
         match contents.settle(non_temporal) {
             Some(len) => {

@@ -131,6 +131,8 @@ pub const SAMPLE_EVERY_MESSAGES: [u8; 2] = [4, 48];
 pub const NON_TEMPORAL_BYTES: [usize; 2] = [1500, 3000];
 /// From here the receiver reads such a payload in several streams at once. (Zen 4)
 pub const PULLED_BYTES: usize = 8 << 10;
+/// From here a packed message comes from memory, and the second copy costs more than it saves. (Zen 3)
+pub const HUGE_PACK_BYTES: u64 = 6 << 20;
 /// Such payloads keep to this much of a ring while the receiver keeps up. (Zen 4)
 pub const NON_TEMPORAL_RING_BYTES: usize = 272 << 10;
 

@@ -35,7 +35,7 @@ const MOST_TALLIED: u64 = 1 << 16;
 
 /// A count in the file lags by no more than this part of it, as each update costs a quarter of a microsecond.
 const LAG_DIVISOR: u64 = 32;
-const NEVER: u64 = i64::MAX as u64;
+const NEVER: u64 = u64::MAX;
 
 pub const fn bucket_start(bucket: usize) -> u64 {
     if bucket == 0 { 0 } else { 16 << (2 * bucket) }
@@ -95,12 +95,12 @@ struct Pending {
 }
 
 impl Pending {
-    /// Returns whether it is due. What is taken off waits, as more is soon added.
+    /// Returns whether it is due.
     #[inline(always)]
     fn add(&self, amount: u64) -> bool {
         let value = self.value.load(Relaxed).wrapping_add(amount);
         self.value.store(value, Relaxed);
-        value as i64 > self.most.load(Relaxed) as i64
+        value > self.most.load(Relaxed)
     }
 }
 
@@ -174,20 +174,6 @@ impl Counters {
             self.add_to(messages, 1);
             self.add_to(bytes, size as u64);
         }
-    }
-
-    /// For a message whose size shows only as its parts go by: it had `before` bytes, and gains `more`.
-    pub fn grow_message(&self, before: u64, more: usize) {
-        let after = before.saturating_add(more as u64);
-        let [messages, bytes] = bucket_counts(bucket_of(before));
-        if before > 0 && bucket_of(before) == bucket_of(after) {
-            return self.add_to(bytes, more as u64);
-        }
-        if before > 0 {
-            self.add_to(messages, 1u64.wrapping_neg());
-            self.add_to(bytes, before.wrapping_neg());
-        }
-        self.add_message(after as usize);
     }
 
     /// Brings the file up to date with these counts, unless another thread is at it.

@@ -20,6 +20,8 @@ pub const EAGER_MIDDLE: u8 = 4;
 pub const READY_TO_SEND: u8 = 9;
 pub const FETCHED: u8 = 10;
 pub const READY_TO_RECEIVE: u8 = 11;
+/// A fragment of a rendezvous that goes in messages.
+pub const RENDEZVOUS_DATA: u8 = 12;
 const HANDSHAKES: [u8; 4] = [READY_TO_SEND, FETCHED, READY_TO_RECEIVE, 16];
 
 /// Whether it is a valid id, with no flag, of whose arrival the plugin need take no note.

@@ -3,6 +3,7 @@
 mod descriptors;
 mod held;
 mod one_sided;
+mod packed;
 mod receive;
 mod rendezvous;
 mod send;

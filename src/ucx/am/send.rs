@@ -1,24 +1,22 @@
-//! Sending active messages.
+//! Sending active messages from buffers.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_uint;
 use std::slice;
 
 use super::held::Then;
+use super::rendezvous;
 use super::state::{Am, BUFFERED, Connection, TICKETED};
-use super::{rendezvous, sizes};
 use crate::am::{Contents, MAX_INLINE, MAX_PAYLOAD, Parts, SendParams};
 use crate::cpu::copy::copy;
-use crate::cpu::tuning::{LONG_PACK_BYTES, LONG_PACK_MESSAGES};
 use crate::error::Error;
 use crate::span::{Span, SpanMut};
 use crate::ucx::abi::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
-use crate::ucx::abi::{Function, IfaceOps, Iov, PackCallback, Status};
+use crate::ucx::abi::{Function, IfaceOps, Iov, Status};
 use crate::ucx::base::objects::Ep;
 use crate::ucx::base::pending::Notice;
-use crate::ucx::calls::{length, spans, status};
-use crate::ucx::quirks::{self, EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, MAX_BCOPY};
+use crate::ucx::calls::{spans, status};
+use crate::ucx::quirks::{self, EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY};
 
 /// A short message completes at once, so nothing can hold back a flood of them. Open MPI's own shared
 /// memory draws the same line, and this leaves room for UCP's headers.
@@ -28,11 +26,10 @@ pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_am_short = am_short as Function;
     ops.ep_am_short_iov = am_short_iov as Function;
     ops.ep_am_zcopy = am_zcopy as Function;
-    ops.ep_am_bcopy = am_bcopy as Function;
 }
 
 #[inline(always)]
-fn check(ep: &Ep<Am>, id: u8, len: usize, most: usize) -> Result<(), Status> {
+pub(super) fn check(ep: &Ep<Am>, id: u8, len: usize, most: usize) -> Result<(), Status> {
     #[cold]
     fn refuse(ep: &Ep<Am>, id: u8, len: usize, most: usize) -> Status {
         let libuct = &ep.iface().plugin.libuct;
@@ -54,7 +51,7 @@ fn check(ep: &Ep<Am>, id: u8, len: usize, most: usize) -> Result<(), Status> {
 
 /// Returns the length, and whether `notice` has been kept for later.
 #[inline(always)]
-fn send(
+pub(super) fn send(
     ep: &Ep<Am>,
     params: SendParams,
     contents: impl Contents,
@@ -322,11 +319,10 @@ unsafe extern "C" fn am_zcopy(
     status(|| {
         let params = params_for(id | BUFFERED, parts.clone());
         check(ep, id, params.capacity, MAX_PAYLOAD)?;
-        let counters = &ep.iface().state.access.counters;
-        let fragment = sizes::Fragment::of(counters, id, params.capacity, parts.clone());
-        let sent = send(ep, params, Parts(parts), notice);
-        if let (Some(fragment), Ok(_)) = (fragment, sent) {
-            fragment.count(counters);
+        let sent = send(ep, params, Parts(parts.clone()), notice);
+        if sent.is_ok() {
+            let counters = &ep.iface().state.access.counters;
+            (ep.state.fragments).note(counters, (id, params.capacity), parts);
         }
         check_peer_if_asked(ep, flags);
         match sent? {
@@ -338,7 +334,7 @@ unsafe extern "C" fn am_zcopy(
 
 /// This is how UCP's keep-alive asks.
 #[inline(always)]
-fn check_peer_if_asked(ep: &Ep<Am>, flags: c_uint) {
+pub(super) fn check_peer_if_asked(ep: &Ep<Am>, flags: c_uint) {
     if flags & UCT_SEND_FLAG_PEER_CHECK != 0 && ep.connection().is_some_and(|it| !it.is_open()) {
         ep.fail(Error::PeerGone);
     }
@@ -358,86 +354,4 @@ fn params_for<'a>(am_id: u8, parts: impl Iterator<Item = Span<'a>>) -> SendParam
         capacity,
         origin,
     }
-}
-
-/// A callback's message, whose length is known only once it has been written.
-///
-/// One that is expected to be short is packed in private memory first, so that it can go in a slot. So is
-/// one for a distant core: a second copy in our own cache costs far less than stores to that core's lines.
-struct Packed<'a, F> {
-    pack: F,
-    is_likely_short: bool,
-    scratch: SpanMut<'a>,
-    len: Option<usize>,
-}
-
-impl<F: Fn(SpanMut) -> usize> Contents for Packed<'_, F> {
-    #[inline(always)]
-    fn settle(&mut self, must: bool) -> Option<usize> {
-        self.len = (must || self.is_likely_short)
-            .then(|| (self.pack)(self.scratch).min(self.scratch.len()));
-        self.len
-    }
-
-    #[inline(always)]
-    fn write(self, buffer: SpanMut) -> usize {
-        match self.len {
-            Some(len) => Parts(std::iter::once(*self.scratch.part(0, len))).write(buffer),
-            None => (self.pack)(buffer),
-        }
-    }
-
-    fn write_non_temporal(self, lines: SpanMut, skew: usize) -> usize {
-        let packed = self.scratch.part(0, self.len.expect("it has been settled"));
-        Parts(std::iter::once(*packed)).write_non_temporal(lines, skew)
-    }
-}
-
-unsafe extern "C" fn am_bcopy(
-    ep: &Ep<Am>,
-    id: u8,
-    pack: PackCallback,
-    argument: *mut c_void,
-    flags: c_uint,
-) -> isize {
-    let (counters, fragment) = (&ep.iface().state.access.counters, Cell::new(None));
-    let pack = |buffer: SpanMut| {
-        // SAFETY: the callback writes at most `max_bcopy` bytes.
-        let len = unsafe { pack(buffer.part(0, MAX_BCOPY).as_ptr().cast(), argument) };
-        fragment.set(sizes::Fragment::of(counters, id, len, [*buffer]));
-        len
-    };
-    let params = SendParams {
-        am_id: id | BUFFERED,
-        capacity: MAX_BCOPY,
-        origin: 0,
-    };
-    length(|| {
-        check(ep, id, 0, 0)?;
-        ep.iface().state.with_scratch(MAX_BCOPY, |scratch| {
-            let (scratch, likely_long) = (SpanMut::of(scratch), &ep.state.likely_long_packs);
-            let contents = Packed {
-                pack,
-                is_likely_short: likely_long.get() == 0 || !quirks::carries_data(id),
-                scratch,
-                len: None,
-            };
-            let sent = send(ep, params, contents, None).map(|(len, _)| len);
-            if let (Some(fragment), Ok(_)) = (fragment.get(), sent) {
-                fragment.count(counters);
-            }
-            match sent {
-                Ok(LONG_PACK_BYTES..) => likely_long.set(LONG_PACK_MESSAGES),
-                Ok(_) if quirks::carries_data(id) => {
-                    likely_long.set(likely_long.get().saturating_sub(1))
-                }
-                _ => {}
-            }
-            check_peer_if_asked(ep, flags);
-            sent.or_else(|refusal| {
-                let counts_as_sent = quirks::UNPURGEABLE.contains(&id) && ep.awaits_purge();
-                counts_as_sent.then(|| pack(scratch)).ok_or(refusal)
-            })
-        })
-    })
 }

@@ -3,14 +3,15 @@
 //! The headers are the same in every release. A message is counted by its sender, unless it goes by a
 //! zero-copy operation, which its initiator counts.
 
+use std::cell::Cell;
+
 use crate::cpu::copy::copy;
 use crate::report::counters::{Common, Counter, Counters};
 use crate::span::{Span, SpanMut};
-use crate::ucx::quirks::{EAGER_FIRST, EAGER_ONLY};
+use crate::ucx::quirks::{EAGER_FIRST, EAGER_ONLY, RENDEZVOUS_DATA};
 
 const EAGER_SYNC_ONLY: u8 = 6;
 const EAGER_SYNC_FIRST: u8 = 7;
-const RNDV_DATA: u8 = 12;
 const STREAM_DATA: u8 = 15;
 const PUT: u8 = 17;
 const GET_REPLY: u8 = 19;
@@ -35,49 +36,56 @@ pub fn count(counters: &Counters, id: u8, len: usize) {
     counters.add_message(len.saturating_sub(header));
 }
 
-/// A part of a longer message, with the word of it that tells of the whole.
-#[derive(Clone, Copy)]
-pub enum Fragment {
-    First { message_len: u64 },
-    Rendezvous { offset: u64, len: usize },
+/// What one endpoint knows of the rendezvous that it sends in fragments. Those go one after the other.
+#[derive(Default)]
+pub struct Fragments {
+    /// So many bytes of the latest have gone. Only its end shows its size.
+    sent: Cell<u64>,
+    last_len: Cell<u64>,
 }
 
-impl Fragment {
-    /// For an active message that is the first `len` bytes of `parts`.
+impl Fragments {
+    /// For an active message, which may be a part of a longer one, that is the first `len` bytes of `parts`.
     #[inline(always)]
-    pub fn of<'a>(
+    pub fn note<'a>(
+        &self,
         counters: &Counters,
-        id: u8,
-        len: usize,
+        (id, len): (u8, usize),
         parts: impl IntoIterator<Item = Span<'a>>,
-    ) -> Option<Self> {
-        if !counters.is_reported || len < 16 {
-            return None;
-        }
-        match id {
-            EAGER_FIRST | EAGER_SYNC_FIRST => {
-                word_at(8, parts).map(|message_len| Self::First { message_len })
+    ) {
+        let message_len = match id {
+            _ if len < 16 => None,
+            RENDEZVOUS_DATA => {
+                let offset = word_at(8, parts).unwrap_or(0);
+                if offset == 0 {
+                    self.finish(counters);
+                }
+                return self.sent.set(offset.saturating_add(len as u64 - 16));
             }
-            AM_FIRST | AM_FIRST_PSN => {
-                word_at(len - 8, parts).map(|message_len| Self::First { message_len })
-            }
-            RNDV_DATA => word_at(8, parts).map(|offset| Self::Rendezvous {
-                offset,
-                len: len - 16,
-            }),
+            EAGER_FIRST | EAGER_SYNC_FIRST => word_at(8, parts),
+            AM_FIRST | AM_FIRST_PSN => word_at(len - 8, parts),
             _ => None,
-        }
+        };
+        message_len.inspect(|&len| counters.add_message(len as usize));
     }
 
-    pub fn count(self, counters: &Counters) {
-        match self {
-            Self::First { message_len } => counters.add_message(message_len as usize),
-            Self::Rendezvous { offset, len } => counters.grow_message(offset, len),
+    /// The least that the latest is likely to have.
+    #[inline(always)]
+    pub fn likely_len(&self) -> u64 {
+        self.sent.get().max(self.last_len.get())
+    }
+
+    /// Once the latest is known to have ended.
+    #[inline(never)]
+    pub fn finish(&self, counters: &Counters) {
+        if self.sent.get() > 0 {
+            self.last_len.set(self.sent.take());
+            counters.add_message(self.last_len.get() as usize);
         }
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn word_at<'a>(mut offset: usize, parts: impl IntoIterator<Item = Span<'a>>) -> Option<u64> {
     for part in parts {
         if offset + 8 <= part.len() {

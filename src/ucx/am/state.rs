@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::peer::mailboxes::MappedMailbox;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
-use crate::report::counters::{Common, Counter};
+use crate::report::counters::Counter;
 use crate::rma::access::Access;
 use crate::rma::context::Context;
 use crate::rma::staging::Offered;
@@ -50,6 +50,7 @@ pub struct EpState {
     pub(super) held: Held,
     /// How many more buffered messages are expected to be long.
     pub(super) likely_long_packs: Cell<u8>,
+    pub(super) fragments: sizes::Fragments,
     pub(super) offered: Offered,
     refusals: Cell<u32>,
     short_since: OnceCell<Instant>,
@@ -137,10 +138,10 @@ impl Ep<Am> {
             .send(&state.receiver.traffic, params, contents))
         .map_err(|Full| self.note_refusal(connection))?;
         let (counters, len) = (&state.access.counters, sent.len);
-        if id == quirks::EAGER_ONLY && len >= Common::MESSAGE_HEADER_BYTES {
-            counters.add_common(Common::Message, len - Common::MESSAGE_HEADER_BYTES);
-        } else {
-            state.note_other_message(id, len);
+        match id {
+            quirks::EAGER_ONLY => sizes::count(counters, quirks::EAGER_ONLY, len),
+            quirks::EAGER_MIDDLE | quirks::RENDEZVOUS_DATA => counters.add(Counter::Queue, len),
+            _ => state.note_other_message(id, len),
         }
         if sent.non_temporal {
             counters.add(Counter::Uncached, len);

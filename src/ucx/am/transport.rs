@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use super::descriptors::Descriptors;
 use super::held::Then;
 use super::state::{Am, Connection, EpState};
-use super::{one_sided, receive, send};
+use super::{one_sided, packed, receive, send};
 use crate::am::{Geometry, MAX_PAYLOAD, Receiver};
 use crate::cpu::tuning::MAILBOX_PADDING_PAGES;
 use crate::error::{Error, Result};
@@ -20,7 +20,7 @@ use crate::rma::access::Access;
 use crate::rma::remote_key::{Mappable, RemoteKey};
 use crate::runtime::Runtime;
 use crate::ucx::abi::flags::{atomic_op, iface, md};
-use crate::ucx::abi::{AtomicCaps, IfaceAttr, IfaceOps, IfaceParams, Status};
+use crate::ucx::abi::{AtomicCaps, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
 use crate::ucx::base::cost::{self, Cost};
 use crate::ucx::base::objects::{Ep, Iface};
 use crate::ucx::base::pending::{Notice, Request};
@@ -78,6 +78,7 @@ impl Offer for Am {
 
     fn add_operations(ops: &mut IfaceOps) {
         send::add_operations(ops);
+        ops.ep_am_bcopy = packed::am_bcopy as Function;
         one_sided::add_operations(ops);
     }
 }
@@ -202,6 +203,9 @@ impl Endpoints for Am {
     /// UCP's keep-alive starts only once a peer has answered, so one that goes before it has read our
     /// first message must be noticed here.
     fn review(ep: &Ep<Self>) {
+        if ep.pending.is_empty() {
+            (ep.state.fragments).finish(&ep.iface().state.access.counters);
+        }
         let Some(connection @ Connection { sender, .. }) = ep.state.connection.get() else {
             return;
         };
@@ -215,6 +219,7 @@ impl Endpoints for Am {
     }
 
     fn disconnect(ep: &Ep<Self>) {
+        (ep.state.fragments).finish(&ep.iface().state.access.counters);
         if let Some(connection) = ep.state.connection.get() {
             connection.sender.give_back_fastbox();
         }
