@@ -72,7 +72,7 @@ unsafe extern "C" fn later_fragment<const ID: u8>(
     flags: c_uint,
 ) -> isize {
     let (held, fragments) = (&ep.state.held, &ep.state.fragments);
-    let is_huge = ID == RENDEZVOUS_DATA && fragments.likely_len() >= HUGE_PACK_BYTES;
+    let is_huge = fragments.likely_len() >= HUGE_PACK_BYTES;
     let is_in_place = |Connection { sender, .. }: &&Connection| {
         !sender.is_congested() && !held.has_gate.get() && (is_huge || sender.is_far() != Some(true))
     };
@@ -88,7 +88,8 @@ unsafe extern "C" fn later_fragment<const ID: u8>(
             ID
         },
         capacity: MAX_BCOPY,
-        origin: 0,
+        // With its header of 16 bytes, it is then aligned like a block that glibc has mapped.
+        origin: fragments.next_offset(),
     };
     let contents = InPlace(
         #[inline(always)]

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use crate::cpu::copy::copy;
 use crate::report::counters::{Common, Counter, Counters};
 use crate::span::{Span, SpanMut};
-use crate::ucx::quirks::{EAGER_FIRST, EAGER_ONLY, RENDEZVOUS_DATA};
+use crate::ucx::quirks::{EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, RENDEZVOUS_DATA};
 
 const EAGER_SYNC_ONLY: u8 = 6;
 const EAGER_SYNC_FIRST: u8 = 7;
@@ -36,12 +36,14 @@ pub fn count(counters: &Counters, id: u8, len: usize) {
     counters.add_message(len.saturating_sub(header));
 }
 
-/// What one endpoint knows of the rendezvous that it sends in fragments. Those go one after the other.
+/// What one endpoint knows of the long message that it is sending in fragments.
 #[derive(Default)]
 pub struct Fragments {
-    /// So many bytes of the latest have gone. Only its end shows its size.
-    sent: Cell<u64>,
-    last_len: Cell<u64>,
+    next_offset: Cell<u64>,
+    /// Its size, or for a rendezvous that of the last message.
+    known_len: Cell<u64>,
+    /// The bytes of a rendezvous so far: only its end shows its size. They go one after the other.
+    uncounted: Cell<u64>,
 }
 
 impl Fragments {
@@ -53,34 +55,47 @@ impl Fragments {
         (id, len): (u8, usize),
         parts: impl IntoIterator<Item = Span<'a>>,
     ) {
-        let message_len = match id {
-            _ if len < 16 => None,
-            RENDEZVOUS_DATA => {
-                let offset = word_at(8, parts).unwrap_or(0);
-                if offset == 0 {
-                    self.finish(counters);
-                }
-                return self.sent.set(offset.saturating_add(len as u64 - 16));
-            }
-            EAGER_FIRST | EAGER_SYNC_FIRST => word_at(8, parts),
-            AM_FIRST | AM_FIRST_PSN => word_at(len - 8, parts),
-            _ => None,
+        let (header, at) = match id {
+            EAGER_MIDDLE | RENDEZVOUS_DATA => (16, 8),
+            EAGER_FIRST => (24, 8),
+            EAGER_SYNC_FIRST => (40, 8),
+            AM_FIRST | AM_FIRST_PSN => (8, len.wrapping_sub(8)),
+            _ => return,
         };
-        message_len.inspect(|&len| counters.add_message(len as usize));
+        let Some(word) = (len >= header).then(|| word_at(at, parts)).flatten() else {
+            return;
+        };
+        let bytes = (len - header) as u64;
+        if !matches!(id, EAGER_MIDDLE | RENDEZVOUS_DATA) {
+            self.next_offset.set(bytes);
+            self.known_len.set(word);
+            return counters.add_message(word as usize);
+        }
+        self.next_offset.set(word.wrapping_add(bytes));
+        if id == RENDEZVOUS_DATA {
+            if word == 0 {
+                self.finish(counters);
+            }
+            self.uncounted.set(self.next_offset());
+        }
     }
 
-    /// The least that the latest is likely to have.
+    #[inline(always)]
+    pub fn next_offset(&self) -> u64 {
+        self.next_offset.get()
+    }
+
     #[inline(always)]
     pub fn likely_len(&self) -> u64 {
-        self.sent.get().max(self.last_len.get())
+        self.next_offset().max(self.known_len.get())
     }
 
-    /// Once the latest is known to have ended.
+    /// Once a rendezvous is known to have ended.
     #[inline(never)]
     pub fn finish(&self, counters: &Counters) {
-        if self.sent.get() > 0 {
-            self.last_len.set(self.sent.take());
-            counters.add_message(self.last_len.get() as usize);
+        if self.uncounted.get() > 0 {
+            self.known_len.set(self.uncounted.take());
+            counters.add_message(self.known_len.get() as usize);
         }
     }
 }
