@@ -322,6 +322,14 @@ impl Sender {
         }
     }
 
+    /// Has the next payload go to the ring's start, once it would lie past `bytes`.
+    #[inline(always)]
+    pub fn keep_ring_within(&self, bytes: usize) {
+        if self.fastbox.ring.head() >= bytes {
+            self.fastbox.ring.rewind();
+        }
+    }
+
     /// Pre-writes some of the lines that a burst like the last would fill. Call it in time that would be
     /// spent waiting.
     pub fn prepare(&self) -> Preparation {

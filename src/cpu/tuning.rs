@@ -116,6 +116,8 @@ pub const HASTE_POINTS: u8 = 16;
 pub const ROOM_LOOK_POLLS: u8 = 64;
 /// A packed message is long from here. (Zen 4)
 pub const LONG_PACK_BYTES: usize = 1500;
+/// A packed message from the first size would push a whole ring out of the caches, and keeps to the second. (Zen 3)
+pub const SHORT_RING_BYTES: (u64, usize) = (3 << 20, 512 << 10);
 /// After a long one, so many more are expected to be long. (By reason)
 pub const LONG_PACK_MESSAGES: u8 = 2;
 

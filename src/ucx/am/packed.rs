@@ -7,7 +7,7 @@ use super::send::{check, check_peer_if_asked, send};
 use super::state::{Am, BUFFERED, Connection};
 use crate::am::{Contents, InPlace, Parts, SendParams};
 use crate::boundary::enter;
-use crate::cpu::tuning::{HUGE_PACK_BYTES, LONG_PACK_BYTES, LONG_PACK_MESSAGES};
+use crate::cpu::tuning::{HUGE_PACK_BYTES, LONG_PACK_BYTES, LONG_PACK_MESSAGES, SHORT_RING_BYTES};
 use crate::span::SpanMut;
 use crate::ucx::abi::PackCallback;
 use crate::ucx::base::objects::Ep;
@@ -80,6 +80,9 @@ unsafe extern "C" fn later_fragment<const ID: u8>(
         // SAFETY: the same arguments.
         return unsafe { any_message(ep, ID, pack, argument, flags) };
     };
+    if fragments.likely_len() >= SHORT_RING_BYTES.0 {
+        connection.sender.keep_ring_within(SHORT_RING_BYTES.1);
+    }
     let params = SendParams {
         // UCP keeps none of a rendezvous's.
         am_id: if ID == EAGER_MIDDLE {
