@@ -120,9 +120,9 @@ impl Geometry {
     fn offsets(self) -> [usize; 12] {
         let mut end = size_of::<Control>();
         [
+            8 * self.fifo_slots(),
             8 * self.cells(),
             self.fastboxes * size_of::<Tails>(),
-            8 * self.fifo_slots(),
             self.fifo_slots() * size_of::<Slot>(),
             8 * SENDERS,
             self.fifo_slots() * MAX_SMALL,
@@ -146,15 +146,16 @@ impl Geometry {
 }
 
 /// A mapped mailbox. Its geometry is read once, so later damage cannot lead outside it.
+#[repr(C)]
 pub struct Mailbox {
     pub control: Shared<Control>,
-    pub fastbox_slots: Shared<[Slot]>,
-    pub tails: Shared<[Tails]>,
     pub fifo: Shared<[Slot]>,
     /// Apart from the slots, whose lines the receiver polls.
     fifo_claims: Shared<[Word]>,
-    annexes: Region,
+    pub fastbox_slots: Shared<[Slot]>,
     pub geometry: Geometry,
+    pub tails: Shared<[Tails]>,
+    annexes: Region,
     rings: Region,
     small_cells: Region,
     large_cells: Region,
@@ -175,9 +176,9 @@ impl Mailbox {
             Shared::array_at(mapping, offset, count).expect("it is long enough")
         }
         let [
+            claims,
             owners,
             tails,
-            claims,
             fifo,
             senders,
             annexes,

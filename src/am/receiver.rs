@@ -31,19 +31,20 @@ impl Message<'_> {
     pub const CORRUPT: u8 = u8::MAX;
 }
 
+#[repr(C)]
 pub struct Receiver {
     /// Shared with the worker's senders.
     pub traffic: TrafficPattern,
-    polling: Polling,
     prefetcher: Prefetcher,
-    mailbox: Mailbox,
-    fifo: Consumer,
     /// The set of fastboxes whose first message through the FIFO has been read.
     open: Cell<u32>,
-    /// The number of each one's next message.
-    tails: [Cell<u64>; MAX_FASTBOXES],
     is_delivering: Cell<bool>,
     sleeper: Sleeper,
+    polling: Polling,
+    fifo: Consumer,
+    mailbox: Mailbox,
+    /// The number of each one's next message.
+    tails: [Cell<u64>; MAX_FASTBOXES],
     pub backlog: Rc<Backlog>,
     own_token: u64,
     last_search: Cell<Option<Instant>>,

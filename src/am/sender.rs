@@ -54,13 +54,14 @@ pub struct Sent {
     pub non_temporal: bool,
 }
 
+#[repr(C)]
 pub struct Sender {
-    fastbox: Writer,
-    mailbox: Mailbox,
-    waker: Waker,
-    prewriter: Prewriter,
     fifo: Producer,
+    waker: Waker,
     leasing: Leasing,
+    fastbox: Writer,
+    prewriter: Prewriter,
+    mailbox: Mailbox,
     us: OwnerId,
 }
 

@@ -18,10 +18,11 @@ use crate::shm::layout::Shared;
 use crate::span::{Direction, Transfer};
 
 /// A table has one helper at a time.
+#[repr(C)]
 pub struct Helper {
     table: Shared<JobTable>,
-    mode: ErrorMode,
     last_ring: Cell<u64>,
+    mode: ErrorMode,
     pub access: Access,
 }
 

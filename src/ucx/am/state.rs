@@ -30,6 +30,7 @@ pub const TICKETED: u8 = 1 << 6;
 /// A shortage that keeps us from connecting for longer than this ends the endpoint.
 const LONGEST_SHORTAGE: Duration = Duration::from_secs(5);
 
+#[repr(C)]
 pub struct Am {
     pub(super) receiver: Receiver,
     pub(super) access: Access,
@@ -44,6 +45,7 @@ pub struct Am {
 }
 
 #[derive(Default)]
+#[repr(C)]
 pub struct EpState {
     /// Empty while the peer does not answer, or we are short of something.
     pub(super) connection: OnceCell<Connection>,
@@ -60,6 +62,7 @@ impl State for Am {
     type EpState = EpState;
 }
 
+#[repr(C)]
 pub struct Connection {
     pub sender: Sender,
     pub peer: Arc<Peer>,

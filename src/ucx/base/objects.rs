@@ -30,7 +30,7 @@ pub trait State: Sized + 'static {
     type EpState;
 }
 
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct Iface<S: State> {
     base: UnsafeCell<MaybeUninit<BaseIface>>,
     /// How many more calls of `progress` may go by a quick look alone.
@@ -116,11 +116,13 @@ impl<S: State> Iface<S> {
 }
 
 /// Always in an `Rc`, as a callback may destroy an endpoint that we are in the middle of serving.
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct Ep<S: State> {
     base: BaseEp,
     /// `OK` until the endpoint fails, which is for good.
     pub(super) failure: Cell<Status>,
+    pub pending: Pending,
+    pub state: S::EpState,
     /// One of its pending requests is running, and may pass the others.
     pub(super) dispatching: Cell<bool>,
     pub(super) failure_reported: Cell<bool>,
@@ -130,8 +132,6 @@ pub struct Ep<S: State> {
     pub(super) destroyed: Cell<bool>,
     /// The first error of an operation that had no completion to report it to.
     pub unreported: Cell<Status>,
-    pub pending: Pending,
-    pub state: S::EpState,
     pub address: Address,
     this: Weak<Self>,
 }

@@ -13,6 +13,7 @@ use crate::ucx::base::objects::{Ep, State};
 use crate::ucx::base::pending::Notice;
 
 /// `SAFE` is for `xpshm_safe`.
+#[repr(C)]
 pub struct Zcopy<const SAFE: bool> {
     pub(super) helper: Helper,
     pub(super) address: Address,
