@@ -87,7 +87,7 @@ impl Producer {
         let mut position = later(hint, self.next.get().unwrap_or(hint));
         for _ in 0..2 * len {
             if position.wrapping_sub(self.tail.get()) >= len {
-                // Pairs with the release in `Consumer::step`.
+                // Pairs with the release in `Consumer::step_to`.
                 self.tail.set(control.fifo_tail.load(Acquire));
                 position = later(position, self.tail.get());
                 if position.wrapping_sub(self.tail.get()) >= len {
@@ -123,6 +123,12 @@ impl Producer {
         self.next.set(Some(position.wrapping_add(1)));
         (mailbox.control.fifo_hint).store(position.wrapping_add(1), Relaxed);
         Some(position)
+    }
+
+    /// How many positions after this one are known to have been read in their last lap.
+    #[inline(always)]
+    pub fn room_after(&self, mailbox: &Mailbox, position: u64) -> u64 {
+        (mailbox.fifo.len() as u64 - 1).wrapping_sub(position.wrapping_sub(self.tail.get()))
     }
 
     pub fn has_room(&self, mailbox: &Mailbox) -> bool {
@@ -217,18 +223,21 @@ impl Consumer {
         }
     }
 
-    /// The same if the next message lies in its slot, opens no fastbox, and has none to wait for.
+    /// The same for as long as messages lie in their slots, open no fastbox, and `deliver` returns true.
     #[inline(always)]
-    pub fn take_short(&self, mailbox: &Mailbox, deliver: impl Fn(Envelope, &Slot)) -> bool {
-        let slot = mailbox.fifo_slot(self.next());
-        let is_plain = |it: &Envelope| it.place() == Place::Inline && it.opens().is_none();
-        let found = arrived(&slot.envelope, self.next()).filter(is_plain);
-        let Some(envelope) = found.filter(|_| !self.is_irregular()) else {
-            return false;
-        };
-        deliver(envelope, slot);
-        self.step(mailbox);
-        true
+    pub fn take_short(&self, mailbox: &Mailbox, mut deliver: impl FnMut(Envelope, &Slot) -> bool) {
+        let (mut next, slots) = (self.next(), &*mailbox.fifo);
+        let mut goes_on = !self.has_stragglers.get() && self.voids.get() == 0;
+        while goes_on {
+            let slot = &slots[next as usize & (slots.len() - 1)];
+            let is_plain = |it: &Envelope| it.place() == Place::Inline && it.opens().is_none();
+            let Some(envelope) = arrived(&slot.envelope, next).filter(is_plain) else {
+                break;
+            };
+            goes_on = deliver(envelope, slot);
+            next = next.wrapping_add(1);
+            self.step_to(mailbox, next);
+        }
     }
 
     #[inline(never)]
@@ -297,11 +306,16 @@ impl Consumer {
 
     #[inline(always)]
     fn step(&self, mailbox: &Mailbox) {
-        self.next.set(self.next().wrapping_add(1));
-        mailbox.control.fifo_read.store(self.next(), Relaxed);
-        let quarter = (mailbox.fifo.len() as u64 / 4).max(1);
-        if self.next() & (quarter - 1) == 0 {
-            mailbox.control.fifo_tail.store(self.next(), Release);
+        self.step_to(mailbox, self.next().wrapping_add(1));
+    }
+
+    #[inline(always)]
+    fn step_to(&self, mailbox: &Mailbox, next: u64) {
+        self.next.set(next);
+        mailbox.control.fifo_read.store(next, Relaxed);
+        // Four times a lap.
+        if next & (mailbox.fifo.len() as u64 - 1) >> 2 == 0 {
+            mailbox.control.fifo_tail.store(next, Release);
         }
     }
 

@@ -14,7 +14,7 @@ use super::policy::prefetch::{self, Prefetcher};
 use super::policy::traffic::TrafficPattern;
 use super::sleep::Sleeper;
 use super::{cells, ring};
-use crate::cpu::tuning::{BATCH_MESSAGES, DEAD_SEARCH_INTERVAL};
+use crate::cpu::tuning::{BATCH_MESSAGES, DEAD_SEARCH_INTERVAL, READ_AHEAD_MESSAGES};
 use crate::peer::owner::OwnerId;
 use crate::shm::mapping::Mapping;
 use crate::span::{Span, SpanMut};
@@ -220,27 +220,37 @@ impl Receiver {
         .is_some()
     }
 
+    /// The smallest messages get a loop that does little else.
     #[inline(never)]
     fn drain_fifo(&self, handle: &impl Fn(Message)) -> usize {
         let mut count = 0;
-        while count < BATCH_MESSAGES && (self.take_short(handle) || self.take_from_fifo(handle)) {
-            count += 1;
+        let mut goes_on = true;
+        self.fifo.take_short(
+            &self.mailbox,
+            #[inline(always)]
+            |envelope, slot| {
+                let streaming = self.traffic.receive_by_fifo();
+                if count >= READ_AHEAD_MESSAGES {
+                    prefetch::in_backlog(&self.mailbox, self.fifo.next(), envelope.len());
+                }
+                deliver(envelope, slot.payload.span(), handle);
+                count += 1;
+                goes_on = streaming && count < BATCH_MESSAGES;
+                goes_on
+            },
+        );
+        if count > 0 {
+            self.polling.note_fifo(0);
             // With no message there, `take` would look at the claims, and take their line from the senders.
-            if !self.polling.goes_on_in_fifo(&self.traffic) || !self.fifo_has_arrived() {
-                break;
-            }
+            goes_on = goes_on && self.fifo_has_arrived();
+        }
+        while goes_on && self.take_from_fifo(handle) {
+            count += 1;
+            goes_on = count < BATCH_MESSAGES
+                && self.polling.goes_on_in_fifo(&self.traffic)
+                && self.fifo_has_arrived();
         }
         count as usize
-    }
-
-    /// The smallest messages get a way that does little else.
-    #[inline(always)]
-    fn take_short(&self, handle: &impl Fn(Message)) -> bool {
-        self.fifo.take_short(&self.mailbox, |envelope, slot| {
-            self.traffic.receive_by_fifo();
-            self.polling.note_fifo(0);
-            deliver(envelope, slot.payload.span(), handle);
-        })
     }
 
     #[inline(never)]

@@ -96,10 +96,7 @@ impl Sender {
     ) -> Result<Sent, Full> {
         if !self.has_slot_at_hand() {
             if !self.has_fastbox() {
-                return match params.capacity {
-                    ..=MAX_INLINE => self.send_in_fifo_slot(traffic, params, contents),
-                    _ => self.send_by_fifo(traffic, params, contents),
-                };
+                return self.send_by_fifo(traffic, params, contents);
             }
             if !self.fastbox.look_for_slots(&self.mailbox) {
                 return Err(Full);
@@ -125,8 +122,9 @@ impl Sender {
         self.fastbox.slots_at_hand() != 0
     }
 
+    /// For a message that fits in a slot, while one is at hand.
     #[inline(always)]
-    fn send_in_slot(
+    pub fn send_in_slot(
         &self,
         traffic: &TrafficPattern,
         params: SendParams,
@@ -213,8 +211,9 @@ impl Sender {
         Ok(self.sent(len, non_temporal))
     }
 
+    /// The same without a fastbox.
     #[inline(always)]
-    fn send_in_fifo_slot(
+    pub fn send_in_fifo_slot(
         &self,
         traffic: &TrafficPattern,
         params: SendParams,
@@ -232,7 +231,12 @@ impl Sender {
     fn publish_in_fifo(&self, traffic: &TrafficPattern, position: u64, envelope: Envelope) {
         let leased = (self.leasing).consider(self.route(), traffic, (self.us, position));
         fifo::publish(&self.mailbox, position, envelope.opening(leased));
-        self.prewriter.after_fifo(&self.mailbox, traffic, position);
+        (self.prewriter).after_fifo(
+            &self.mailbox,
+            traffic,
+            position,
+            self.fifo.room_after(&self.mailbox, position),
+        );
     }
 
     #[inline(never)]

@@ -100,6 +100,8 @@ pub const LONG_RUN_MESSAGES: u32 = 16;
 pub const POLLED_PAYLOAD_BYTES: usize = (2 << 10) + 128;
 /// In a stream, a payload of up to this size is fetched early, by both ends. (Zen 3)
 pub const STREAM_PREFETCH_BYTES: usize = 1536;
+/// After so many in a row from the FIFO, its senders are taken to be as many ahead. (Zen 3)
+pub const READ_AHEAD_MESSAGES: u64 = 6;
 /// About as much as a core can have on the way at once. (Zen 4)
 pub const IN_FLIGHT_BYTES: usize = 1024;
 /// A stream pre-writes the lines of so many messages at once, as their trips then overlap. (Zen 3)

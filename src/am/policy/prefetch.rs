@@ -9,7 +9,7 @@ use super::lines::Lines;
 use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
 use crate::am::ring;
 use crate::cpu::tuning::{
-    IN_FLIGHT_BYTES, POLLED_PAYLOAD_BYTES, PULLED_BYTES, STREAM_PREFETCH_BYTES,
+    IN_FLIGHT_BYTES, POLLED_PAYLOAD_BYTES, PULLED_BYTES, READ_AHEAD_MESSAGES, STREAM_PREFETCH_BYTES,
 };
 use crate::cpu::{CACHE_LINE, copy};
 use crate::span::Span;
@@ -115,6 +115,16 @@ pub fn second_of_pair(mailbox: &Mailbox, fastbox: usize, count: u64, first: Enve
             payload.read();
         }
         _ => {}
+    }
+}
+
+/// For a later message like the one at this position of the FIFO, whose senders are ahead.
+#[inline(always)]
+pub fn in_backlog(mailbox: &Mailbox, position: u64, len: usize) {
+    let slot = mailbox.fifo_slot(position.wrapping_add(READ_AHEAD_MESSAGES));
+    Lines::at(slot, 0).read();
+    if 8 + len > CACHE_LINE {
+        Lines::at(slot, CACHE_LINE).read();
     }
 }
 

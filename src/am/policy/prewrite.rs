@@ -160,10 +160,18 @@ impl Prewriter {
 
     /// The FIFO's next slot is not ours yet either.
     #[inline(always)]
-    pub fn after_fifo(&self, mailbox: &Mailbox, traffic: &TrafficPattern, position: u64) {
+    pub fn after_fifo(
+        &self,
+        mailbox: &Mailbox,
+        traffic: &TrafficPattern,
+        position: u64,
+        room: u64,
+    ) {
         let slot = |ahead| Lines::at(mailbox.fifo_slot(position.wrapping_add(ahead)), 0);
         if traffic.send(&self.run) {
-            slot(PREWRITE_MESSAGES / 2).own();
+            if room >= PREWRITE_MESSAGES / 2 {
+                slot(PREWRITE_MESSAGES / 2).own();
+            }
         } else {
             // Among many peers, replies take too uneven a time to be waited for.
             traffic.expect_reply(slot(1), Lines::default());

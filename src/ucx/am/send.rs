@@ -119,12 +119,7 @@ fn send_with_care(
     Ok((len - prefix.len(), id == EAGER_ONLY))
 }
 
-/// Where a short message is to lie: in a fastbox's slot, in the FIFO's, or wherever it fits.
-const IN_FASTBOX: u8 = 0;
-const IN_FIFO: u8 = 1;
-const ANYWHERE: u8 = 2;
-
-/// Each of these four takes the messages that it can send in the fewest steps, and passes on the rest.
+/// It only chooses a way. Each is a function of its own, so that none saves registers for another.
 unsafe extern "C" fn am_short(
     ep: &Ep<Am>,
     id: u8,
@@ -132,59 +127,70 @@ unsafe extern "C" fn am_short(
     payload: *const u8,
     len: c_uint,
 ) -> Status {
-    // SAFETY: UCX lends us the payload for the call.
-    unsafe { send_short::<IN_FASTBOX>(ep, id, header, payload, len, am_short_by_fifo) }
+    let fits_slot = 8 + len as usize <= MAX_INLINE;
+    // SAFETY: UCX lends us the payload for the call. A request with a key is UCP's.
+    unsafe {
+        match ep.clear_way().filter(|_| usize::from(id) < UCT_AM_ID_MAX) {
+            Some(it) if fits_slot && it.sender.has_slot_at_hand() => {
+                in_slot::<true>(ep, id, header, payload, len, it)
+            }
+            Some(it) if fits_slot && !it.sender.has_fastbox() => {
+                in_slot::<false>(ep, id, header, payload, len, it)
+            }
+            _ if !fits_slot && id == quirks::READY_TO_SEND => request(ep, id, header, payload, len),
+            _ => any_short(ep, id, header, payload, len),
+        }
+    }
 }
 
+/// For a slot of the fastbox, which is at hand, or else of the FIFO.
 #[inline(never)]
-unsafe extern "C" fn am_short_by_fifo(
+unsafe extern "C" fn in_slot<const OF_FASTBOX: bool>(
     ep: &Ep<Am>,
     id: u8,
     header: u64,
     payload: *const u8,
     len: c_uint,
+    connection: &Connection,
 ) -> Status {
-    let next = match id {
-        quirks::READY_TO_SEND if len as usize > MAX_INLINE => am_short_request,
-        _ => am_short_with_calls,
+    // SAFETY: as above, where the length was checked.
+    let payload = unsafe {
+        std::hint::assert_unchecked(8 + len as usize <= MAX_INLINE);
+        Span::new(payload, len as usize)
     };
-    // SAFETY: as above.
-    unsafe { send_short::<IN_FIFO>(ep, id, header, payload, len, next) }
+    status(
+        #[inline(always)]
+        move || {
+            let (sender, traffic) = (&connection.sender, &ep.iface().state.receiver.traffic);
+            let (params, short) = (short_params(id, payload), Short { header, payload });
+            let sent = match OF_FASTBOX {
+                true => Ok(sender.send_in_slot(traffic, params, short)),
+                false => sender.send_in_fifo_slot(traffic, params, short),
+            };
+            ep.conclude(connection, id, sent).map(drop)
+        },
+    )
 }
 
-/// A rendezvous's request with a key of ours, which is too long for a slot.
 #[inline(never)]
-unsafe extern "C" fn am_short_request(
+unsafe extern "C" fn request(
     ep: &Ep<Am>,
     id: u8,
     header: u64,
     payload: *const u8,
     len: c_uint,
 ) -> Status {
-    // SAFETY: it is UCP that sends these, from its stack.
+    // SAFETY: as above. UCP has it on its stack.
     status(|| unsafe {
-        rendezvous::send_request(
-            ep,
-            slice::from_raw_parts(payload, len as usize),
-            |request| am_short_with_calls(ep, id, header, request.as_ptr(), len).into_result(),
-        )
+        let request = slice::from_raw_parts(payload, len as usize);
+        rendezvous::send_request(ep, request, |request| {
+            any_short(ep, id, header, request.as_ptr(), len).into_result()
+        })
     })
 }
 
 #[inline(never)]
-unsafe extern "C" fn am_short_with_calls(
-    ep: &Ep<Am>,
-    id: u8,
-    header: u64,
-    payload: *const u8,
-    len: c_uint,
-) -> Status {
-    // SAFETY: as above.
-    unsafe { send_short::<ANYWHERE>(ep, id, header, payload, len, am_short_anyhow) }
-}
-
-#[inline(never)]
-unsafe extern "C" fn am_short_anyhow(
+unsafe extern "C" fn any_short(
     ep: &Ep<Am>,
     id: u8,
     header: u64,
@@ -193,65 +199,26 @@ unsafe extern "C" fn am_short_anyhow(
 ) -> Status {
     // SAFETY: as above.
     let payload = unsafe { Span::new(payload, len as usize) };
-    status(|| {
-        check(ep, id, 8 + payload.len(), MAX_SHORT)?;
-        let id = match needs_descriptor(ep, 8 + payload.len()) {
-            true => id | BUFFERED,
-            false => id,
-        };
-        let (params, short) = (short_params(id, payload), Short { header, payload });
-        send(ep, params, short, None).map(drop)
-    })
+    let (len, short) = (8 + payload.len(), Short { header, payload });
+    status(
+        #[inline(always)]
+        move || {
+            let needs_descriptor =
+                len > quirks::MAX_CHEAPLY_KEPT && ep.iface().state.receiver.traffic.is_crowded();
+            let is_plain = len <= MAX_SHORT && usize::from(id) < UCT_AM_ID_MAX && !needs_descriptor;
+            match ep.clear_way().filter(|_| is_plain) {
+                Some(it) => (ep.send_over(it, short_params(id, payload), short)).map(drop),
+                None => hindered_short(ep, id, short, needs_descriptor),
+            }
+        },
+    )
 }
 
-#[inline(always)]
-fn needs_descriptor(ep: &Ep<Am>, len: usize) -> bool {
-    len > quirks::MAX_CHEAPLY_KEPT && ep.iface().state.receiver.traffic.is_crowded()
-}
-
-type AmShort = unsafe extern "C" fn(&Ep<Am>, u8, u64, *const u8, c_uint) -> Status;
-
-/// # Safety
-/// `len` bytes at `payload` are lent for the call.
-#[inline(always)]
-unsafe fn send_short<const WAY: u8>(
-    ep: &Ep<Am>,
-    id: u8,
-    header: u64,
-    payload: *const u8,
-    len: c_uint,
-    otherwise: AmShort,
-) -> Status {
-    if 8 + len as usize
-        <= if WAY == ANYWHERE {
-            MAX_SHORT
-        } else {
-            MAX_INLINE
-        }
-        && usize::from(id) < UCT_AM_ID_MAX
-        && let Some(connection) = ep.clear_way()
-        && match WAY {
-            IN_FASTBOX => connection.sender.has_slot_at_hand(),
-            IN_FIFO => !connection.sender.has_fastbox(),
-            _ => !needs_descriptor(ep, 8 + len as usize),
-        }
-    {
-        // SAFETY: by the contract.
-        let payload = unsafe { Span::new(payload, len as usize) };
-        return status(
-            #[inline(always)]
-            move || {
-                (ep.send_over(
-                    connection,
-                    short_params(id, payload),
-                    Short { header, payload },
-                ))
-                .map(drop)
-            },
-        );
-    }
-    // SAFETY: the same arguments.
-    unsafe { otherwise(ep, id, header, payload, len) }
+#[inline(never)]
+fn hindered_short(ep: &Ep<Am>, id: u8, short: Short, is_buffered: bool) -> Result<(), Status> {
+    check(ep, id, 8 + short.payload.len(), MAX_SHORT)?;
+    let id = if is_buffered { id | BUFFERED } else { id };
+    send(ep, short_params(id, short.payload), short, None).map(drop)
 }
 
 #[inline(always)]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::descriptors::Descriptors;
 use super::held::Held;
 use super::sizes;
-use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender};
+use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender, Sent};
 use crate::cpu::tuning::{ROOM_LOOK_POLLS, STARVED_REFUSALS};
 use crate::error::{Error, Result};
 use crate::peer::mailboxes::MappedMailbox;
@@ -134,12 +134,21 @@ impl Ep<Am> {
         params: SendParams,
         contents: impl Contents,
     ) -> std::result::Result<usize, Status> {
+        let traffic = &self.iface().state.receiver.traffic;
+        let sent = connection.sender.send(traffic, params, contents);
+        self.conclude(connection, params.am_id & !(BUFFERED | TICKETED), sent)
+    }
+
+    /// Does what follows a message, and returns its length.
+    #[inline(always)]
+    pub(super) fn conclude(
+        &self,
+        connection: &Connection,
+        id: u8,
+        sent: std::result::Result<Sent, Full>,
+    ) -> std::result::Result<usize, Status> {
         let state = &self.iface().state;
-        let id = params.am_id & !(BUFFERED | TICKETED);
-        let sent = (connection
-            .sender
-            .send(&state.receiver.traffic, params, contents))
-        .map_err(|Full| self.note_refusal(connection))?;
+        let sent = sent.map_err(|Full| self.note_refusal(connection))?;
         let (counters, len) = (&state.access.counters, sent.len);
         match id {
             quirks::EAGER_ONLY => sizes::count(counters, quirks::EAGER_ONLY, len),
