@@ -140,13 +140,14 @@ fn get_on_top() -> Option<MutexGuard<'static, ()>> {
     passing.then_some(changing)
 }
 
+#[inline]
+pub fn is_in_use() -> bool {
+    (PREDECESSORS.as_flattened().iter()).any(|below| below.in_use.load(Relaxed))
+}
+
 /// If the guard is in use, puts it back over any handler that the program has installed since.
 pub fn stay_on_top() {
-    if PREDECESSORS
-        .as_flattened()
-        .iter()
-        .any(|below| below.in_use.load(Relaxed))
-    {
+    if is_in_use() {
         drop(Cover::enter());
     }
 }

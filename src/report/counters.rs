@@ -159,8 +159,7 @@ impl Counters {
             self.add_to(path as usize, carried);
             return self.add_message(size);
         }
-        let bucket = (1..SMALL_BUCKETS).map(|it| usize::from(size as u64 >= bucket_start(it)));
-        let bucket = bucket.sum::<usize>();
+        let bucket = bucket_of(size as u64) % SMALL_BUCKETS;
         if self.tallies[common as usize][bucket].add(1 << 32 | size as u64) {
             self.enter_tally(common, bucket);
         }

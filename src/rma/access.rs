@@ -99,7 +99,8 @@ impl Access {
         let (path, copied) = match (&key.mappable, key.in_arena(remote, local.len())) {
             (Mappable::No, _) => (Path::Cma, key.cma().and_then(|space| space.copy(transfer))),
             (_, Some(mapped)) => {
-                let _cover = Cover::renew();
+                // Only the program's own buffer can fault, as in UCX's transports.
+                let _cover = (!guard::is_in_use()).then(Cover::renew);
                 (Path::Arena, try_transfer(local, mapped, local.len()))
             }
             _ => return false,

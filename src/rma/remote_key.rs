@@ -1,7 +1,7 @@
 //! A peer's key, checked and ready for use.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 use xpmem_shim::{Attachment, Permit};
@@ -53,6 +53,16 @@ pub struct RemoteKey {
     pub mode: ErrorMode,
     /// The attachment behind [`Self::pointer`].
     attached: OnceLock<Arc<Attachment>>,
+    used: Flag,
+}
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Clone for Flag {
+    fn clone(&self) -> Self {
+        Self(self.0.load(Relaxed).into())
+    }
 }
 
 /// The shortest way to a peer's allocation: all of a key's checks, in a few loads.
@@ -109,6 +119,7 @@ impl RemoteKey {
             mappable,
             mode,
             attached: OnceLock::new(),
+            used: Flag::default(),
         };
         if matches!(key.mappable, Mappable::No) && key.cma().is_err() {
             let no_path = Error::Unreachable("neither a mapping nor process_vm_readv is allowed");
@@ -135,6 +146,14 @@ impl RemoteKey {
             (ErrorMode::Slices, Mappable::No) => self.peer.header.has_attached.load(Relaxed) != 0,
             _ => self.peer.facts.uses_xpmem != 0,
         }
+    }
+
+    /// Returns whether it has been called before.
+    #[inline(always)]
+    pub fn note_use(&self) -> bool {
+        let was_used = self.used.0.load(Relaxed);
+        (!was_used).then(|| self.used.0.store(true, Relaxed));
+        was_used
     }
 
     pub fn is_revocable(&self) -> bool {

@@ -8,7 +8,7 @@ use crate::boundary::enter;
 use crate::rma::cooperate::Initiator;
 use crate::rma::many;
 use crate::rma::path::Path;
-use crate::rma::remote_key::Mappable;
+use crate::rma::remote_key::{Mappable, RemoteKey};
 use crate::span::{Buffer, Transfer};
 use crate::ucx::abi::{Iov, Status};
 use crate::ucx::base::objects::Ep;
@@ -16,15 +16,6 @@ use crate::ucx::base::pending::Notice;
 use crate::ucx::base::rkey::Rkey;
 use crate::ucx::calls::{lent, spans, status};
 use crate::ucx::quirks;
-
-/// Below any switch point.
-const AT_ONCE_BYTES: usize = 4096;
-
-/// A small get from allocated memory is no rendezvous, and would take twice as long if it ended later.
-#[inline(always)]
-fn is_one_sided(len: usize, rkey: Rkey) -> bool {
-    len <= AT_ONCE_BYTES && (rkey.get()).is_ok_and(|key| matches!(key.mappable, Mappable::Arena(_)))
-}
 
 fn admit<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>) -> Result<(), Status> {
     ep.is_next()?;
@@ -41,8 +32,11 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
 ) -> Status {
     // SAFETY: UCX lends us the buffers until the operation completes.
     let parts = unsafe { spans(iov, count).map(|part| lent::<PUTS>(part.as_ptr(), part.len())) };
-    // Without a notice, a get that is done can only say so at once.
-    let may_end = PUTS || enter(|| quirks::get_may_end_at_once(remote)) || notice.is_none();
+    // Without a notice, a get that is done can only say so at once. A key that is used again is no rendezvous's.
+    let may_end = PUTS
+        || notice.is_none()
+        || rkey.get().is_ok_and(RemoteKey::note_use)
+        || enter(|| quirks::get_may_end_at_once(remote));
     if !PUTS
         && count == 1
         && let Some(local) = parts.clone().next()
@@ -52,7 +46,7 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
         )
     {
         return match notice {
-            Some(notice) if !may_end && !is_one_sided(local.len(), rkey) => {
+            Some(notice) if !may_end => {
                 enter(|| ep.queue(Entry::Notify(notice)));
                 Status::INPROGRESS
             }
@@ -79,8 +73,12 @@ fn get_at_once<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>, transfer: Transfer, rkey:
         && !ep.state.fenced.get()
         && !ep.iface().traces()
         && rkey.get().is_ok_and(|key| {
+            let path = match key.mappable {
+                Mappable::Arena(_) => Path::Arena,
+                _ => Path::Cma,
+            };
             access.get_staged(key, transfer)
-                || !Initiator::may_share(access, Path::Cma, transfer.len())
+                || !Initiator::may_share(access, path, transfer.len())
                     && access.get_at_once(key, transfer)
         })
 }
@@ -131,7 +129,7 @@ fn transfer<const SAFE: bool>(
         true => Ok(()),
         false => many::copy(access, key, small.iter().copied()),
     });
-    let completes_later = !may_end && outcome.is_ok() && !is_one_sided(total, rkey);
+    let completes_later = !may_end && outcome.is_ok();
     if !in_progress && !completes_later {
         return outcome.map_err(|error| ep.status_of(error));
     }
