@@ -121,31 +121,26 @@ impl Descriptors {
         self.pools.iter().for_each(|pool| pool.slabs.shrink());
     }
 
-    /// Calls the handler with a descriptor, or returns false if it should get the message in place.
-    pub fn offer(
-        &self,
-        id: u8,
-        handler: AmHandler,
-        (payload, ticket): (Span, Option<u64>),
-        is_crowded: bool,
-    ) -> bool {
+    /// Notes a buffered message. Returns whether its handler is to get it in place.
+    #[inline(always)]
+    pub fn trusts(&self, id: u8, len: usize, backlog: &Backlog, is_crowded: bool) -> bool {
+        if len <= SMALL || self.always || backlog.bytes() >= COUNTED_BACKLOG_BYTES {
+            return false;
+        }
+        let unkept = &self.unkept[usize::from(id) % UCT_AM_ID_MAX];
+        let trusted = UNKEPT_MESSAGES[usize::from(is_crowded)];
+        let has_waited = unkept.get() >= trusted + OFFER_EVERY_MESSAGES - 1;
+        unkept.set(if has_waited { trusted } else { unkept.get() + 1 });
+        unkept.get() > trusted
+    }
+
+    /// Calls the handler with a descriptor, or returns false if there is none.
+    pub fn offer(&self, id: u8, handler: AmHandler, payload: Span, ticket: Option<u64>) -> bool {
         let (len, unkept) = (payload.len(), &self.unkept[usize::from(id)]);
         let Some(class) = CAPACITIES.iter().position(|&capacity| len <= capacity) else {
             return false;
         };
         let pool = &self.pools[class];
-        if len > SMALL && !self.always && pool.backlog.bytes() < COUNTED_BACKLOG_BYTES {
-            let trusted = UNKEPT_MESSAGES[usize::from(is_crowded)];
-            let has_waited = unkept.get() >= trusted + OFFER_EVERY_MESSAGES - 1;
-            unkept.set(if has_waited {
-                trusted
-            } else {
-                unkept.get() + 1
-            });
-            if unkept.get() > trusted {
-                return false;
-            }
-        }
         let Some(descriptor) = pool.slabs.take() else {
             return false;
         };

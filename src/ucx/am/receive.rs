@@ -17,7 +17,21 @@ pub fn deliver(iface: &Iface<Am>, Message { am_id, payload }: Message) {
     if quirks::is_plain(am_id) && !iface.traces() {
         call_in_place(iface.handler(am_id), payload);
     } else {
-        deliver_any(iface, am_id, payload);
+        deliver_marked(iface, am_id, payload);
+    }
+}
+
+/// A long message that goes in place takes few steps: its receiver sets the pace.
+#[inline(never)]
+fn deliver_marked(iface: &Iface<Am>, marked: u8, payload: Span) {
+    let (id, Am { receiver, descriptors, .. }) = (marked & !BUFFERED, &iface.state);
+    let (backlog, is_crowded) = (&receiver.backlog, receiver.traffic.is_crowded());
+    if marked == id || !descriptors.trusts(id & !TICKETED, payload.len(), backlog, is_crowded) {
+        deliver_any(iface, marked, payload);
+    } else if quirks::is_plain(id) && !iface.traces() {
+        call_in_place(iface.handler(id), payload);
+    } else {
+        deliver_any(iface, id, payload);
     }
 }
 
@@ -39,8 +53,7 @@ fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
     }
     let (handler, state) = (iface.handler(id), &iface.state);
     let call = || {
-        let is_crowded = state.receiver.traffic.is_crowded();
-        let offer = || (state.descriptors).offer(id, handler, (payload, ticket), is_crowded);
+        let offer = || state.descriptors.offer(id, handler, payload, ticket);
         if marked & BUFFERED == 0 || !offer() {
             call_in_place(handler, payload);
             ticket.inspect(|&ticket| state.receiver.backlog.redeem(ticket));
