@@ -164,11 +164,12 @@ fn run(routine: CopyRoutine, target: SpanMut, source: Span) -> Result<()> {
 #[inline(always)]
 #[cfg(not(loom))]
 pub fn prewrite_lines(range: SpanMut) {
-    let (mut offset, skew) = (0, range.address() as usize % CACHE_LINE);
-    while offset < range.len() {
-        // SAFETY: within the span.
-        unsafe { range.as_ptr().add(offset).write_volatile(0) };
-        offset += CACHE_LINE - if offset == 0 { skew } else { 0 };
+    // SAFETY: within the span.
+    let touch = |offset| unsafe { range.as_ptr().add(offset).write_volatile(0) };
+    (0..range.len()).step_by(CACHE_LINE).for_each(touch);
+    // A range that starts within a line may end in one more.
+    if let Some(last) = range.len().checked_sub(1).filter(|&last| last > 0) {
+        touch(last);
     }
 }
 
