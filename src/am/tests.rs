@@ -419,7 +419,7 @@ fn preparing_a_ring_spares_what_is_unread_and_keeps_room() {
         let last = std::iter::repeat_with(|| talker.sender.prepare())
             .inspect(|_| pieces += 1)
             .find(|step| *step != Preparation::GoesOn);
-        blocked += usize::from(last == Some(Preparation::Blocked));
+        blocked += usize::from(last == Some(Preparation::Later));
         if random.bool() {
             checker.drain();
             assert!(checker.has_all_of(&talker) && talker.sender.has_room());

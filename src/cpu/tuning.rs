@@ -114,8 +114,8 @@ pub const SHORT_BURST_BYTES: usize = 10 << 10;
 pub const RING_START_BYTES: usize = if cfg!(loom) { 0 } else { 84 << 10 };
 /// What a burst adds to the count of haste if it comes before its pre-writing; others take off 1. (Zen 3)
 pub const HASTE_POINTS: u8 = 16;
-/// Between looks at how far the receiver has read, each of which takes a line from it. (Zen 4)
-pub const ROOM_LOOK_POLLS: u8 = 64;
+/// Pre-writing waits this long for a receiver that is reading. Each look at that takes a line from it. (Zen 3)
+pub const PREWRITE_WAIT_POLLS: u8 = 40;
 /// A packed message is long from here. (Zen 4)
 pub const LONG_PACK_BYTES: usize = 1500;
 /// A packed message from the first size would push a whole ring out of the caches, and keeps to the second. (Zen 3)

@@ -11,8 +11,8 @@ use crate::cpu::tuning::{
 #[derive(Debug, PartialEq, Eq)]
 pub enum Preparation {
     GoesOn,
-    /// The receiver has yet to read what is there.
-    Blocked,
+    /// The receiver has yet to read what is there, or is reading the last burst.
+    Later,
     Finished,
 }
 
@@ -79,6 +79,10 @@ impl BurstPredictor {
             }
             let (position, left) = (ring.head(), self.burst.get().min(most));
             self.stage.set(Stage::At { position, left });
+            // It would slow the receiver's copy of this one.
+            if left > SHORT_BURST_BYTES {
+                return Preparation::Later;
+            }
         }
         let Stage::At {
             position,
@@ -89,7 +93,7 @@ impl BurstPredictor {
         };
         let extent = self.extent.get().min(left);
         let Some(start) = prewrite(position, extent) else {
-            return Preparation::Blocked;
+            return Preparation::Later;
         };
         let (position, left) = (end_of(start, extent), left.saturating_sub(room_for(extent)));
         self.stage.set(Stage::At { position, left });

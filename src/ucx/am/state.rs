@@ -9,7 +9,7 @@ use super::descriptors::Descriptors;
 use super::held::Held;
 use super::sizes;
 use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender, Sent};
-use crate::cpu::tuning::{ROOM_LOOK_POLLS, STARVED_REFUSALS};
+use crate::cpu::tuning::{PREWRITE_WAIT_POLLS, STARVED_REFUSALS};
 use crate::error::{Error, Result};
 use crate::peer::mailboxes::MappedMailbox;
 use crate::peer::remote::Peer;
@@ -223,7 +223,7 @@ impl Am {
             self.idle_polls_to_prepare
                 .set(match connection.sender.prepare() {
                     Preparation::GoesOn => 1,
-                    Preparation::Blocked => ROOM_LOOK_POLLS,
+                    Preparation::Later => PREWRITE_WAIT_POLLS,
                     Preparation::Finished => return,
                 });
             self.to_prepare.set(Some(ep));
