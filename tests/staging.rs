@@ -5,7 +5,7 @@ mod support;
 use support::cases::{run_quietly, ucp_on};
 use support::{Job, Ucx, each};
 
-const SIZE: u64 = 100_003;
+const SIZE: u64 = 150_003;
 
 fn staging(ucx: Ucx, words: &str, distant: &str) -> Job {
     ucp_on(ucx, words).envs([
@@ -38,7 +38,7 @@ fn new_bytes_are_staged_on_every_release_and_at_either_distance() {
 }
 
 #[test]
-fn bytes_that_a_receiver_has_had_are_staged_only_if_it_is_near() {
+fn many_bytes_that_a_receiver_has_had_are_staged_only_if_it_is_near() {
     let job = |distant| staging(Ucx::NEWEST, "one_way buffers=unchanged", distant);
     stages_most(job("n"));
     assert!(staged_messages(job("y")) <= 1);

@@ -115,7 +115,7 @@ pub const RING_START_BYTES: usize = if cfg!(loom) { 0 } else { 84 << 10 };
 /// What a burst adds to the count of haste if it comes before its pre-writing; others take off 1. (Zen 3)
 pub const HASTE_POINTS: u8 = 16;
 /// Pre-writing waits this long for a receiver that is reading. Each look at that takes a line from it. (Zen 3)
-pub const PREWRITE_WAIT_POLLS: u8 = 40;
+pub const PREWRITE_WAIT_POLLS: u8 = 28;
 /// A packed message is long from here. (Zen 4)
 pub const LONG_PACK_BYTES: usize = 1500;
 /// A packed message from the first size would push a whole ring out of the caches, and keeps to the second. (Zen 3)
@@ -191,6 +191,10 @@ pub const HELPER_WAIT_LOOKS: usize = 100;
 pub const STAGE_WAIT_LOOKS: usize = 200;
 /// So many buffers are remembered as offered to a peer, and so likely to be in its cache. (By reason)
 pub const OFFERED_BUFFERS: usize = 4;
+/// Up to here even those are staged for a far peer, if traffic goes one way. (Zen 3)
+pub const RESTAGED_BYTES: usize = 112 << 10;
+/// It goes both ways for so many offers after two have crossed. (By reason)
+pub const CROSSING_OFFERS: u8 = 16;
 /// After so many unhelped transfers in a row, the pause before the next offer stops doubling. (Zen 4)
 pub const UNHELPED_TRANSFERS: u8 = 6;
 /// When a delegated put wakes its target's service thread: at first, and again. (By reason)

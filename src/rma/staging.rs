@@ -1,11 +1,11 @@
 //! When a sender copies a rendezvous's buffer to its [stage](crate::peer::stage).
 //!
 //! Two plain copies of a middle size cost less than one `process_vm_readv`, unless the receiver is far
-//! and has the bytes in its cache from the last time. An eager message has two copies too. But UCP chooses
+//! and still has the bytes in its cache. An eager message has two copies too. But UCP chooses
 //! those by size alone, and a receiver cannot finish one without its sender.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use super::key::{Backing, Key};
@@ -21,6 +21,8 @@ pub struct Stager {
     progress: Mutex<Progress>,
     /// About how many more bytes peers have lately offered us than we have staged.
     credit: AtomicU64,
+    /// For about so many more of our offers, traffic is taken to go both ways at once.
+    crossings: AtomicU8,
 }
 
 #[derive(Default)]
@@ -90,9 +92,21 @@ impl Stager {
         })
     }
 
-    /// A peer has offered us so many bytes.
+    /// A far receiver copies fastest what it has had before. Two copies beat that only if they are short, and
+    /// ours is made while it waits.
     #[inline(always)]
-    pub fn note_fetch(&self, len: usize) {
+    pub fn pays_from_afar(&self, buffer: Span, offered: &Offered) -> bool {
+        let crossings = self.crossings.load(Relaxed);
+        self.crossings.store(crossings.saturating_sub(1), Relaxed);
+        offered.is_new(buffer) || crossings == 0 && buffer.len() <= tuning::RESTAGED_BYTES
+    }
+
+    /// A peer has offered us so many bytes, perhaps while an offer of ours was open.
+    #[inline(always)]
+    pub fn note_fetch(&self, len: usize, has_crossed: bool) {
+        if has_crossed {
+            self.crossings.store(tuning::CROSSING_OFFERS, Relaxed);
+        }
         let credit = self.credit.load(Relaxed).saturating_add(len as u64);
         self.credit.store(credit.min(KEPT_BYTES), Relaxed);
     }
@@ -162,8 +176,17 @@ mod tests {
             [true, false, true, true, false]
         );
         stager.give_up_unread();
-        stager.note_fetch(2 * bytes.len());
+        stager.note_fetch(2 * bytes.len(), false);
         assert_eq!([2, 3, 4].map(stages_for), [true, true, false]);
+    }
+
+    #[test]
+    fn known_bytes_go_afar_only_if_they_are_few_and_go_one_way() {
+        let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 18]);
+        let pays = |len| stager.pays_from_afar(Span::of(&bytes[..len]), &offered);
+        assert_eq!([1 << 18, 1 << 18, 1 << 16].map(pays), [true, false, true]);
+        stager.note_fetch(1, true);
+        assert!(!(0..tuning::CROSSING_OFFERS).any(|_| pays(1 << 16)) && pays(1 << 16));
     }
 
     #[test]

@@ -130,7 +130,11 @@ impl Descriptors {
         let unkept = &self.unkept[usize::from(id) % UCT_AM_ID_MAX];
         let trusted = UNKEPT_MESSAGES[usize::from(is_crowded)];
         let has_waited = unkept.get() >= trusted + OFFER_EVERY_MESSAGES - 1;
-        unkept.set(if has_waited { trusted } else { unkept.get() + 1 });
+        unkept.set(if has_waited {
+            trusted
+        } else {
+            unkept.get() + 1
+        });
         unkept.get() > trusted
     }
 

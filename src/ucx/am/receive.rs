@@ -24,7 +24,14 @@ pub fn deliver(iface: &Iface<Am>, Message { am_id, payload }: Message) {
 /// A long message that goes in place takes few steps: its receiver sets the pace.
 #[inline(never)]
 fn deliver_marked(iface: &Iface<Am>, marked: u8, payload: Span) {
-    let (id, Am { receiver, descriptors, .. }) = (marked & !BUFFERED, &iface.state);
+    let (
+        id,
+        Am {
+            receiver,
+            descriptors,
+            ..
+        },
+    ) = (marked & !BUFFERED, &iface.state);
     let (backlog, is_crowded) = (&receiver.backlog, receiver.traffic.is_crowded());
     if marked == id || !descriptors.trusts(id & !TICKETED, payload.len(), backlog, is_crowded) {
         deliver_any(iface, marked, payload);

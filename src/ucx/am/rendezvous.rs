@@ -35,7 +35,7 @@ pub unsafe fn send_request(
         // SAFETY: by the contract. A key of ours covers it, so it is host memory.
         && let buffer = unsafe { Span::new(offer.address as *const u8, offer.len) }
         && let Some(is_far) = sender.is_far()
-        && (!is_far || ep.state.offered.is_new(buffer))
+        && (!is_far || context.stager.pays_from_afar(buffer, &ep.state.offered))
         // A congested receiver is far behind.
         && !sender.is_congested()
         && let Some(changed) = [0; REQUEST_BYTES].get_mut(..request.len())
@@ -56,6 +56,7 @@ pub fn deliver_request(iface: &Iface<Am>, request: Span, deliver: impl FnOnce())
         let fields = request.part(8, size_of::<Offer>());
         copy(SpanMut::of(offer.as_mut_bytes()), fields);
     }
-    iface.state.access.context.stager.note_fetch(offer.len);
+    let context = &iface.state.access.context;
+    context.stager.note_fetch(offer.len, context.outgoing.any());
     quirks::while_delivering(&offer, deliver);
 }

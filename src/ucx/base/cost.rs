@@ -66,7 +66,7 @@ pub fn of_messages(points: SwitchPoints, operation: Option<u32>) -> Cost {
 /// are not true costs. They put the switch where `docs/tuning.md` says.
 pub fn of_zcopy(points: SwitchPoints, is_mapped: bool, operation: Option<u32>) -> Cost {
     let (overhead, latency, bandwidth) = match (points, is_mapped, operation) {
-        (SwitchPoints::Zen, true, Some(_)) => (4e-6, 60e-9, ZCOPY_BANDWIDTH),
+        (SwitchPoints::Zen, true, Some(_)) => (5.5e-6, 60e-9, ZCOPY_BANDWIDTH),
         (SwitchPoints::Zen, false, Some(_)) => (11.5e-6, 60e-9, ZCOPY_BANDWIDTH),
         (SwitchPoints::Intel, _, Some(_)) => (0.4e-6, 60e-9, ZCOPY_BANDWIDTH),
         (SwitchPoints::Ucx, _, Some(_)) => (0.5e-6, 60e-9, ZCOPY_BANDWIDTH),

@@ -30,6 +30,7 @@ pub trait State: Sized + 'static {
     type EpState;
 }
 
+/// Its fields are in order of need, as in [`Ep`].
 #[repr(C, align(64))]
 pub struct Iface<S: State> {
     base: UnsafeCell<MaybeUninit<BaseIface>>,
@@ -116,6 +117,8 @@ impl<S: State> Iface<S> {
 }
 
 /// Always in an `Rc`, as a callback may destroy an endpoint that we are in the middle of serving.
+///
+/// Here and in the structs within it, what a short message needs comes first, and so takes few cache lines.
 #[repr(C, align(64))]
 pub struct Ep<S: State> {
     base: BaseEp,
