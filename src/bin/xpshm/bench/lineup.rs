@@ -205,6 +205,10 @@ impl Contender {
         self.settings.with_plugin
     }
 
+    pub fn is_mpi(&self) -> bool {
+        matches!(self.program, Program::Mpi { .. })
+    }
+
     pub fn ranks(&self) -> usize {
         match self.program {
             Program::Mpi { ranks, .. } => ranks,

@@ -72,6 +72,7 @@ pub fn measure(
         }
         for (index, point) in points.iter().enumerate() {
             progress.set_message(format!("launch {}: {}", launch + 1, point.label()));
+            share_out_pages(&mut players, point)?;
             for (player, iterations) in players.iter_mut().zip(&mut iterations) {
                 player.settle(point, &mut iterations[index])?;
             }
@@ -89,6 +90,22 @@ pub fn measure(
         finish(players)?;
     }
     Ok((records, flights))
+}
+
+/// Whoever touches its buffers first gets the kernel's scattered pages, and copies up to a quarter slower.
+/// So all touch theirs a little at a time.
+fn share_out_pages(players: &mut [Player], point: &Point) -> Result<()> {
+    for percent in (0..=100).step_by(2) {
+        let command = format!("touch {} {} {percent}", point.operation, point.bytes);
+        for who in order(percent / 2, players.len()) {
+            let Player { contender, job, .. } = &mut players[who];
+            if contender.is_mpi() {
+                let touched = job.ask(contender.players(), |_| command.clone());
+                touched.with_context(|| contender.name.clone())?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Each contender takes each place in turn, and every other cycle runs backwards.

@@ -1,5 +1,6 @@
 /* The MPI program of `xpshm bench`. Each rank sleeps on a socket until it is given a turn:
- *   turn OPERATION BYTES ITERATIONS  ->  ok SECONDS MESSAGES BYTES_SENT  |  error TEXT
+ *   turn OPERATION BYTES ITERATIONS   ->  ok SECONDS MESSAGES BYTES_SENT  |  error TEXT
+ *   touch OPERATION BYTES PERCENT     ->  ok PERCENT
  * It ends when the socket closes.
  *
  * Usage: mpi_rank FOLDER [CPU CPU]
@@ -35,7 +36,7 @@ static unsigned long long bytes_sent;
 
 /* Each box has `blocks` messages. A row of the box holds `run` bytes of each, side by side. */
 static unsigned char *outbox, *inbox, *allocated[2];
-static int blocks, run;
+static int blocks, run, boxes_are_new;
 /* For each block, where its bytes lie. Only for operations on derived datatypes. */
 static MPI_Datatype *block_types;
 
@@ -393,10 +394,9 @@ static unsigned char *make_box(const struct operation *operation, int which) {
     return allocated[which] + (MAPPED_BLOCK_OFFSET - (uintptr_t)allocated[which]) % PAGE;
 }
 
-/* Returns whether the boxes are new. */
-static int make_boxes(const struct operation *operation, int bytes) {
+static void make_boxes(const struct operation *operation, int bytes) {
     static const struct operation *made_for;
-    if (operation == made_for && bytes == size) return 0;
+    if (operation == made_for && bytes == size) return;
     free_boxes();
     made_for = operation;
     size = run = bytes;
@@ -406,12 +406,22 @@ static int make_boxes(const struct operation *operation, int bytes) {
     if (operation->repeat == alltoallw || operation->repeat == vector) make_block_types(operation->repeat == alltoallw);
     window = WINDOW_BYTES / size;
     window = window > MAX_WINDOW ? MAX_WINDOW : window < 2 ? 2 : window;
-    return 1;
+    boxes_are_new = 1;
+}
+
+/* Gives that much of each box its pages. An array must first ask for huge ones. */
+static void touch(const struct operation *operation, int bytes, long percent) {
+    make_boxes(operation, bytes);
+    for (size_t at = 0; operation->fill != fill_arrays && at < (size_t)blocks * size * percent / 100; at += PAGE)
+        outbox[at] = inbox[at] = 0;
+    dprintf(control, "ok %ld\n", percent);
 }
 
 static void take_turn(const struct operation *operation, int bytes, long iterations) {
+    make_boxes(operation, bytes);
     /* A transport may map a buffer only once it has seen it reused. */
-    int least_warm_up = make_boxes(operation, bytes) ? 2 : bytes < UNCACHED_BYTES;
+    int least_warm_up = boxes_are_new ? 2 : bytes < UNCACHED_BYTES;
+    boxes_are_new = 0;
     turn++;
     bytes_sent = 0;
     operation->fill();
@@ -501,11 +511,11 @@ int main(int argc, char **argv) {
     dprintf(control, "ok %d\n", rank);
 
     FILE *commands = fdopen(control, "r");
-    char name[32];
+    char verb[8], name[32];
     int bytes;
-    long iterations;
-    while (fscanf(commands, " turn %31s %d %ld", name, &bytes, &iterations) == 3)
-        take_turn(find(name), bytes, iterations);
+    long number;
+    while (fscanf(commands, " %7s %31s %d %ld", verb, name, &bytes, &number) == 4)
+        (strcmp(verb, "touch") ? take_turn : touch)(find(name), bytes, number);
     free_boxes();
     return MPI_Finalize();
 }
