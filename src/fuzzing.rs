@@ -137,6 +137,7 @@ fn connect(address: Address, distant: bool) -> crate::Result<Sender> {
         us: OwnerId(address.process.token),
         own_token: address.process.token,
         distant: Some(distant),
+        prewrites_rings: true,
     };
     Sender::new(&view(address)?, connect)
 }
@@ -367,7 +368,7 @@ pub fn mailbox(bytes: &[u8]) -> bool {
         large_cells: 1 + input.below(2),
     };
     let shared @ (block, address) = &share(geometry.bytes());
-    let (start, len) = (block.mapping().span().address(), geometry.bytes());
+    let (start, len) = (block.mapping().span().address(), block.mapping().len());
     let (receiver, words) = (
         receiver(shared, geometry, input.changed(0)),
         view(*address).unwrap(),

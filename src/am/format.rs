@@ -25,7 +25,7 @@ pub const MAX_SMALL: usize = sized(640, 64);
 pub const MAX_FASTBOXES: usize = 32;
 /// The first fastboxes have a ring for payloads. The others borrow cells, which bounds the memory.
 pub const RINGS: usize = 3;
-/// Where each ring starts, and where the last ends.
+/// How far before the mailbox's end each ring ends, and the last starts. So the first can be a huge page.
 const RING_BOUNDS: [usize; RINGS + 1] = [
     0,
     sized(2048 << 10, 512),
@@ -116,8 +116,8 @@ impl Geometry {
         sized(self.cells(), 2).next_power_of_two()
     }
 
-    /// The start of each part after [`Control`], and the end of the last.
-    fn offsets(self) -> [usize; 12] {
+    /// The start of each part between [`Control`] and the rings, and the end of the last.
+    fn offsets(self) -> [usize; 11] {
         let mut end = size_of::<Control>();
         [
             8 * self.fifo_slots(),
@@ -129,7 +129,6 @@ impl Geometry {
             self.small_cells() * MAX_SMALL,
             self.large_cells * LARGE_CELL,
             self.fastboxes * self.slots * size_of::<Slot>(),
-            RING_BOUNDS[self.fastboxes.min(RINGS)],
             8 * TICKETS,
             0,
         ]
@@ -140,8 +139,12 @@ impl Geometry {
         })
     }
 
+    fn ring_bytes(self) -> usize {
+        RING_BOUNDS[self.fastboxes.min(RINGS)]
+    }
+
     pub fn bytes(self) -> usize {
-        self.offsets()[11]
+        self.offsets()[10] + self.ring_bytes()
     }
 }
 
@@ -185,10 +188,10 @@ impl Mailbox {
             small,
             large,
             slots,
-            rings,
             tickets,
             _,
         ] = geometry.offsets();
+        let rings = mapping.len() / APART * APART - geometry.ring_bytes();
         Self {
             control: Shared::at(mapping, 0).expect("it is long enough"),
             fastbox_slots: array(mapping, slots, geometry.fastboxes * geometry.slots),
@@ -197,7 +200,7 @@ impl Mailbox {
             fifo_claims: array(mapping, claims, geometry.fifo_slots()),
             annexes: Region::of(mapping, annexes, small - annexes),
             geometry,
-            rings: Region::of(mapping, rings, tickets - rings),
+            rings: Region::of(mapping, rings, geometry.ring_bytes()),
             small_cells: Region::of(mapping, small, large - small),
             large_cells: Region::of(mapping, large, slots - large),
             cell_owners: array(mapping, owners, geometry.cells()),
@@ -276,8 +279,17 @@ impl Mailbox {
     /// For one of the first [`RINGS`] fastboxes.
     #[inline(always)]
     pub fn ring(&self, fastbox: usize) -> SpanMut<'_> {
-        let (start, end) = (RING_BOUNDS[fastbox], RING_BOUNDS[fastbox + 1]);
-        self.rings.span().part(start, end - start)
+        let (rings, end, start) = (
+            self.rings.span(),
+            RING_BOUNDS[fastbox],
+            RING_BOUNDS[fastbox + 1],
+        );
+        rings.part(rings.len() - start, start - end)
+    }
+
+    /// Returns whether the kernel has agreed.
+    pub fn make_first_ring_huge(&self) -> bool {
+        self.control.mapping().make_end_huge()
     }
 
     /// Whole cache lines.

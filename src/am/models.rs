@@ -76,6 +76,7 @@ impl World {
             us: OwnerId(owner),
             own_token: 0,
             distant: Some(false),
+            prewrites_rings: true,
         };
         Talker {
             world: self.clone(),

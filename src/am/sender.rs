@@ -8,6 +8,7 @@ use super::contents::Contents;
 use super::fastbox::Writer;
 use super::fifo::{self, Producer};
 use super::format::{Envelope, MAX_INLINE, MAX_MESSAGE, MAX_SMALL, Mailbox, Place, STARVED};
+use super::policy::huge_ring::HugeRing;
 use super::policy::leasing::Leasing;
 use super::policy::prewrite::{Preparation, Prewriter, Route, skew_for};
 use super::policy::traffic::TrafficPattern;
@@ -27,6 +28,8 @@ pub struct Connect {
     pub own_token: u64,
     /// Whether the receiver is on another core complex. With `None` that is measured.
     pub distant: Option<bool>,
+    /// Whether this processor gains by pre-writing a ring's lines.
+    pub prewrites_rings: bool,
 }
 
 /// A message that is yet to be written.
@@ -61,6 +64,7 @@ pub struct Sender {
     leasing: Leasing,
     fastbox: Writer,
     prewriter: Prewriter,
+    huge_ring: HugeRing,
     mailbox: Mailbox,
     us: OwnerId,
 }
@@ -73,7 +77,8 @@ impl Sender {
             fifo: Producer::new(&mailbox, connect.us, connect.own_token),
             mailbox,
             waker: Waker::new(),
-            prewriter: Prewriter::new(connect.distant),
+            prewriter: Prewriter::new(connect.distant, connect.prewrites_rings),
+            huge_ring: HugeRing::default(),
             leasing: Leasing::default(),
             us: connect.us,
         })
@@ -165,8 +170,8 @@ impl Sender {
             envelope.with_non_temporal(non_temporal),
         );
         fastbox.ring.advance(start + skew, len);
-        let worth_preparing =
-            (self.prewriter).after_ring(self.route(), traffic, skew + len, non_temporal);
+        let worth_preparing = self.huge_ring.note(&fastbox.ring)
+            | (self.prewriter).after_ring(self.route(), traffic, skew + len, non_temporal);
         Ok(Sent {
             worth_preparing,
             ..self.sent(len, non_temporal)
@@ -338,6 +343,7 @@ impl Sender {
     /// Pre-writes some of the lines that a burst like the last would fill. Call it in time that would be
     /// spent waiting.
     pub fn prepare(&self) -> Preparation {
+        self.huge_ring.ask_if_due(&self.mailbox);
         self.prewriter.prepare(self.route())
     }
 

@@ -69,6 +69,7 @@ impl Checker {
             us: owner(index),
             own_token: 0,
             distant: Some(index % 2 == 1),
+            prewrites_rings: true,
         };
         Talker {
             sender: Sender::new(self.block.mapping(), connect).unwrap(),

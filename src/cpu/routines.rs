@@ -7,6 +7,8 @@ use std::ops::Range;
 use crate::span::Span;
 
 pub const CACHE_LINE: usize = 64;
+/// The first of AMD's families with fast string instructions.
+pub(super) const ZEN_5: u32 = 0x1a;
 
 /// Takes a target, a source and a length. Returns 0, or 1 after a fault.
 pub(super) type CopyRoutine = unsafe extern "C" fn(*mut u8, *const u8, usize) -> usize;

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::arch::{amd_family, is_intel};
+use super::routines::ZEN_5;
 
 /// Whose measurements decide where rendezvous, and the sharing of a copy, begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,8 +56,8 @@ impl SwitchPoints {
 
 // Copies
 
-/// From here, string instructions beat vectors where they are fast at all. (Zen 4)
-pub const STRING_COPY_BYTES: usize = 1024;
+/// From here, string instructions beat vectors where they are fast at all. (Zen 5)
+pub const STRING_COPY_BYTES: usize = (4 << 10) + 128;
 /// A transfer of half the last-level cache goes past it, with that size held between these. (Zen 4)
 pub const NON_TEMPORAL_COPY_BYTES: (usize, usize) = (4 << 20, 16 << 20);
 
@@ -92,12 +93,19 @@ pub const UNTIMED_MESSAGES: u32 = 255;
 
 // Fetching and pre-writing cache lines
 
+/// Whether a payload's lines are worth pre-writing. (Zen 3 and Zen 4; on Zen 5 its own stores are as quick)
+pub fn prewrites_rings() -> bool {
+    amd_family().is_none_or(|family| family < ZEN_5)
+}
+
 /// More than so many one way, with none the other way, are a stream. (Zen 4)
 pub const CONVERSATION_MESSAGES: u32 = 2;
 /// A run of more than this is not just one message's fragments. (By reason)
 pub const LONG_RUN_MESSAGES: u32 = 16;
 /// A payload of up to this size is polled together with its slot. (Zen 4)
 pub const POLLED_PAYLOAD_BYTES: usize = (2 << 10) + 128;
+/// Of a longer one, this much is fetched while its handler is matching it. (Zen 5)
+pub const LONG_PREFETCH_BYTES: usize = 4 << 10;
 /// In a stream, a payload of up to this size is fetched early, by both ends. (Zen 3)
 pub const STREAM_PREFETCH_BYTES: usize = 1536;
 /// After so many in a row from the FIFO, its senders are taken to be as many ahead. (Zen 3)
@@ -155,7 +163,7 @@ pub const CROWDED_RING_BYTES: usize = 128 << 10;
 /// Neighbouring fastboxes start their rounds of the cells this far apart. (Zen 3)
 pub const STRIDE_CELLS: u32 = 11;
 /// Mailboxes differ in length by up to this much: at even distances, they would share few sets of the TLB. (Zen 3)
-pub const MAILBOX_PADDING_PAGES: usize = 8;
+pub const MAILBOX_PADDING_PAGES: usize = 128;
 
 // Receive descriptors
 

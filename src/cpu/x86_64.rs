@@ -4,7 +4,7 @@
 use std::arch::x86_64::{__cpuid, _mm_lfence, _rdtsc};
 use std::arch::{asm, global_asm};
 
-use super::routines::{CopyRoutine, Routines};
+use super::routines::{CopyRoutine, Routines, ZEN_5};
 
 global_asm!(include_str!("x86_64.s"), options(raw));
 
@@ -20,8 +20,6 @@ unsafe extern "C" {
     fn xpshm_stream_avx512(target: *mut u8, source: *const u8, len: usize) -> usize;
     fn xpshm_lines_avx512(target: *mut u8, source: *const u8, len: usize) -> usize;
 }
-
-const ZEN_5: u32 = 0x1a;
 
 /// The sets that this CPU can run, best first.
 pub(super) fn routines() -> impl Iterator<Item = Routines> {

@@ -11,11 +11,11 @@ impl FreeList {
         Self(BTreeMap::from([(0, len)]))
     }
 
-    /// The lowest range of this length that starts at a multiple of `alignment`.
+    /// The lowest range of this length that ends at a multiple of `alignment`.
     pub fn take(&mut self, len: u64, alignment: u64) -> Option<Range<u64>> {
-        let fits = |&(start, end): &(&u64, &u64)| start.next_multiple_of(alignment) + len <= *end;
-        let (&first, &end) = self.0.iter().find(fits)?;
-        let start = first.next_multiple_of(alignment);
+        let end_from = |first: u64| (first + len).next_multiple_of(alignment);
+        let (&first, &end) = (self.0.iter()).find(|&(&first, &end)| end_from(first) <= end)?;
+        let start = end_from(first) - len;
         self.0.remove(&first);
         let rest = [(first, start), (start + len, end)];
         self.0
@@ -43,7 +43,7 @@ mod tests {
         for _ in 0..5000 {
             let alignment = 1 << random.u32(..5);
             if let Some(new) = free.take(random.u64(1..90), alignment) {
-                assert!(new.end <= 1000 && new.start % alignment == 0);
+                assert!(new.end <= 1000 && new.end % alignment == 0);
                 assert!((live.iter()).all(|old| old.end <= new.start || new.end <= old.start));
                 live.push(new);
             }

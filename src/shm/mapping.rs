@@ -12,16 +12,15 @@ use nix::sys::mman::{madvise, mmap, mmap_anonymous, munlock, munmap};
 use nix::sys::stat::fstat;
 
 use crate::error::{During, Error, Result};
-use crate::os::host::page_size;
+use crate::os::host::{HUGE_PAGE_BYTES, allows_huge_pages, page_size};
 use crate::span::SpanMut;
 
 const ACCESS: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
-
-/// What is made of whole huge pages starts on one, in its file and in every process that maps it.
+/// What is made of whole huge pages, or has more than two, ends with one: in its file and in every process that maps it.
 pub(super) fn alignment_for(len: usize) -> usize {
-    if len.is_multiple_of(HUGE_PAGE_BYTES) {
+    let is_large = len > 2 * HUGE_PAGE_BYTES && len.is_multiple_of(page_size());
+    if is_large || len.is_multiple_of(HUGE_PAGE_BYTES) {
         HUGE_PAGE_BYTES
     } else {
         page_size()
@@ -58,7 +57,7 @@ impl Mapping {
             } else {
                 let (room, private) = (length.saturating_add(alignment), MapFlags::MAP_PRIVATE);
                 mmap_anonymous(None, room, ProtFlags::PROT_NONE, private).and_then(|first| {
-                    let before = first.addr().get().wrapping_neg() % alignment;
+                    let before = (first.addr().get() + len).wrapping_neg() % alignment;
                     let (place, fixed) = (first.byte_add(before), shared | MapFlags::MAP_FIXED);
                     let mapped = mmap(
                         Some(place.addr()),
@@ -143,6 +142,19 @@ impl Mapping {
                 let _ = madvise(first, end - start, MmapAdvise::MADV_REMOVE);
             }
         }
+    }
+
+    /// Has the kernel move the last bytes to a huge page, which takes Linux 6.1. Returns whether it has.
+    pub fn make_end_huge(&self) -> bool {
+        const MADV_COLLAPSE: libc::c_int = 25;
+        self.len()
+            .checked_sub(HUGE_PAGE_BYTES)
+            .is_some_and(|start| {
+                let first = self.span().part(start, HUGE_PAGE_BYTES).as_ptr().cast();
+                // SAFETY: it changes neither the mapping nor its bytes.
+                allows_huge_pages()
+                    && unsafe { libc::madvise(first, HUGE_PAGE_BYTES, MADV_COLLAPSE) } == 0
+            })
     }
 
     /// A core dump would give memory to each page that was never used.

@@ -6,6 +6,7 @@
 
 mod burst;
 mod distance;
+pub mod huge_ring;
 pub mod leasing;
 pub mod lines;
 mod poll_delay;

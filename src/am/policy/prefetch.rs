@@ -9,7 +9,8 @@ use super::lines::Lines;
 use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
 use crate::am::ring;
 use crate::cpu::tuning::{
-    IN_FLIGHT_BYTES, POLLED_PAYLOAD_BYTES, PULLED_BYTES, READ_AHEAD_MESSAGES, STREAM_PREFETCH_BYTES,
+    IN_FLIGHT_BYTES, LONG_PREFETCH_BYTES, POLLED_PAYLOAD_BYTES, PULLED_BYTES, READ_AHEAD_MESSAGES,
+    STREAM_PREFETCH_BYTES,
 };
 use crate::cpu::{CACHE_LINE, copy};
 use crate::span::Span;
@@ -46,14 +47,12 @@ impl Prefetcher {
     #[inline(always)]
     pub fn for_ring(&self, buffer: Span, envelope: Envelope, next_slot: Option<&Slot>) {
         let (offset, len) = (envelope.ring_offset(), envelope.len());
-        let this = Lines::from(
-            buffer,
-            if next_slot.is_some() {
-                len
-            } else {
-                len.min(IN_FLIGHT_BYTES)
-            },
-        );
+        let early = match len {
+            _ if next_slot.is_some() => len,
+            ..=POLLED_PAYLOAD_BYTES => len.min(IN_FLIGHT_BYTES),
+            _ => len.min(LONG_PREFETCH_BYTES),
+        };
+        let this = Lines::from(buffer, early);
         let next = Lines {
             start: this.start + ring::end_of(offset, len) - offset,
             ..this

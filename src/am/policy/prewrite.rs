@@ -35,6 +35,7 @@ pub fn skew_for(capacity: usize, origin: u64) -> usize {
 
 pub struct Prewriter {
     run: Run,
+    prewrites_rings: bool,
     bursts: BurstPredictor,
     distance: Distance,
     /// At the last sample of the distance.
@@ -42,9 +43,10 @@ pub struct Prewriter {
 }
 
 impl Prewriter {
-    pub fn new(distant: Option<bool>) -> Self {
+    pub fn new(distant: Option<bool>, prewrites_rings: bool) -> Self {
         Self {
             run: Run::default(),
+            prewrites_rings,
             bursts: BurstPredictor::default(),
             distance: Distance::new(distant),
             fifo_read: Cell::new(0),
@@ -126,12 +128,12 @@ impl Prewriter {
             let mut payload = Lines::default();
             if let Some((start, free)) = fastbox.free_in_ring(mailbox, fastbox.ring.head(), extent)
             {
-                free.prewrite();
+                self.prewrites_rings.then(|| free.prewrite());
                 payload = Lines::from(*fastbox.ring_memory(mailbox).part(start, 0), extent);
             }
             expect_reply(route, &self.run, traffic, 0, payload);
         } else {
-            return self.bursts.note(self.run.has_just_begun(), extent);
+            return self.prewrites_rings && self.bursts.note(self.run.has_just_begun(), extent);
         }
         self.bursts.forget();
         false

@@ -9,7 +9,7 @@ use super::descriptors::Descriptors;
 use super::held::Held;
 use super::sizes;
 use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender, Sent};
-use crate::cpu::tuning::{PREWRITE_WAIT_POLLS, STARVED_REFUSALS};
+use crate::cpu::tuning::{self, PREWRITE_WAIT_POLLS, STARVED_REFUSALS};
 use crate::error::{Error, Result};
 use crate::peer::mailboxes::MappedMailbox;
 use crate::peer::remote::Peer;
@@ -78,6 +78,7 @@ impl Connection {
             us: peer.us,
             own_token: context.local.id.token,
             distant: context.local.settings.distant,
+            prewrites_rings: tuning::prewrites_rings(),
         };
         let mailbox = peer.map_mailbox(address)?;
         Ok(Self {
