@@ -70,6 +70,11 @@ impl Job {
         Some(job)
     }
 
+    /// Notes a variable that the ranks will be given, unless the launcher's options say otherwise.
+    pub fn assume(&mut self, name: &str, value: &str) {
+        self.overrides.entry(name.into()).or_insert(value.into());
+    }
+
     /// Notes that ranks on other nodes may run without the plugin, and why.
     pub fn confine(&mut self, cause: &str) {
         self.confined = Some(cause.into());

@@ -16,6 +16,10 @@ const DEFAULT_ALLOC_PRIO: &str = "md:sysv,md:posix,huge,thp,md:*,mmap,heap";
 /// When it is loaded, UCX takes SIGHUP and the signals of a crash from the program's handlers.
 const KEEP_SIGNALS: [(&str, &str); 2] = [("UCX_DEBUG_SIGNO", "0"), ("UCX_HANDLE_ERRORS", "none")];
 
+/// UCX keeps blocking sends eager up to 256 KiB, and one mapped copy wins from here. Open MPI's own layer
+/// buffers no more, even over TCP, so no program that ran on it can hang for this.
+const EARLY_RENDEZVOUS: (&str, &str) = ("UCX_RNDV_SEND_NBR_THRESH", "64k");
+
 /// UCX's settings, as the ranks of a job will see them.
 pub struct Config<'a> {
     job: &'a Job,
@@ -124,15 +128,21 @@ impl<'a> Config<'a> {
         (!is_usable).then(|| format!("UCX_NET_DEVICES={devices}"))
     }
 
-    /// What keeps UCX from disturbing a job that would not have used it.
-    pub(super) fn precautions(&self) -> Vec<(&'static str, String)> {
+    /// UCX's settings for a job that would not have used it.
+    pub(super) fn for_steered_job(&self) -> Vec<(&'static str, String)> {
         let short_of_ids = node::is_short_of_sysv_ids().then_some(("UCX_TLS", "^sysv"));
         // A UCX that is loaded has read these already, and would warn that they went unused.
         let signals = loaded_ucx().is_none().then_some(KEEP_SIGNALS);
-        (signals.into_iter().flatten().chain(short_of_ids))
-            .filter(|(name, _)| self.job.variable(name).is_none() && self.conf.get(name).is_none())
-            .map(|(name, value)| (name, value.into()))
-            .collect()
+        // With such a card the job would have used UCX, and may count on its buffering.
+        let early = (self.settings.heap && !node::has_mellanox_card()).then_some(EARLY_RENDEZVOUS);
+        (signals
+            .into_iter()
+            .flatten()
+            .chain(short_of_ids)
+            .chain(early))
+        .filter(|(name, _)| self.job.variable(name).is_none() && self.conf.get(name).is_none())
+        .map(|(name, value)| (name, value.into()))
+        .collect()
     }
 
     /// `UCX_TLS`, with the plugin wherever it asks for shared memory.

@@ -46,6 +46,17 @@ fn fortran_allocate_with_the_command_before_the_launcher() {
 }
 
 #[test]
+fn blocking_sends_of_middle_size_are_mapped() {
+    each([Mpi::OpenMpi, Mpi::CondaOpenMpi], |&mpi| {
+        let program = mpi.build(Fixture::new("mpi_ending", &["mpi_ending.c"]));
+        let job = mpi.permit(Job::new(XPSHM).args(["run", "--heap", "--"]));
+        let job = job.arg(mpi.mpirun()).args(["-n", "2"]).arg(program);
+        let outcome = job.args(["65536", "20", "finalize"]).run();
+        assert_eq!(outcome.bytes().memfd, 20 << 16, "{outcome}");
+    });
+}
+
+#[test]
 fn numpy_arrays_and_nothing_without_the_heap() {
     let ring = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/python/ring.py");
     let python = |job: Job| job.arg("/usr/bin/python3").arg(&ring).arg("arrays").run();

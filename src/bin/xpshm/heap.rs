@@ -22,10 +22,10 @@ pub fn locate() -> Result<PathBuf> {
     plugin::locate_library(FILE_NAME, IMAGE)
 }
 
-/// Adds it to the `LD_PRELOAD` in `variables` if they, or the job's settings, turn it on.
+/// Adds it to the `LD_PRELOAD` in `variables` if the job's settings turn it on.
 pub fn preload_if_on(job: &Job, variables: &mut Variables) -> Result<()> {
     let settings = Config::read(job).settings;
-    if settings.enable && (settings.heap || variables.contains_key(&setting().0)) {
+    if settings.enable && settings.heap {
         let preload = variables.entry("LD_PRELOAD".into()).or_default();
         *preload = first_in(preload)?;
     }

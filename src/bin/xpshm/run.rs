@@ -72,6 +72,9 @@ pub fn prepare(command: &[OsString]) -> Result<(Job, Variables)> {
 pub fn prepare_with(command: &[OsString], settings: Variables) -> Result<(Job, Variables)> {
     let plugin = plugin::locate()?;
     let mut job = Job::of(command);
+    for (name, value) in &settings {
+        job.assume(name, &value.to_string_lossy());
+    }
     let may_launch = job.is_before_launcher() || rank::number().is_none();
     if may_launch && folders::is_node_local(&plugin) {
         job.confine("the plugin could only be unpacked to a temporary folder");
