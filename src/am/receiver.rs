@@ -372,6 +372,7 @@ impl Receiver {
                 self.prefetcher
                     .for_ring(*buffer, envelope, streaming.then(next_slot));
                 deliver(envelope, buffer, handle);
+                prefetch::next_fragment(*ring, envelope, next_slot);
                 // Pairs with the acquire in `Writer::read_ring_tail`.
                 (mailbox.tails[index].ring)
                     .store(ring::end_of(offset, envelope.len()) as u64, Release);

@@ -152,7 +152,7 @@ impl Batch {
 
 /// Whether a payload is as long as one of its kind can be, so that UCP's message probably goes on.
 #[inline(always)]
-fn is_fragment(len: usize) -> bool {
+pub fn is_fragment(len: usize) -> bool {
     len >= MAX_PAYLOAD || PACKED_FRAGMENT_BYTES.contains(&len)
 }
 

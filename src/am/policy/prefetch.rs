@@ -6,6 +6,7 @@
 use std::cell::Cell;
 
 use super::lines::Lines;
+use super::polling::is_fragment;
 use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
 use crate::am::ring;
 use crate::cpu::tuning::{
@@ -76,6 +77,17 @@ impl Prefetcher {
             Some(_) => {}
         }
         pull_from_memory(buffer, envelope);
+    }
+}
+
+/// Once a payload has been handled. A near sender writes faster than we read, so it has done with what follows.
+#[inline(always)]
+pub fn next_fragment<'a>(ring: Span, last: Envelope, next_slot: impl Fn() -> &'a Slot) {
+    if is_fragment(last.len()) && !last.is_non_temporal() {
+        let mut payload = Lines::from(ring, IN_FLIGHT_BYTES);
+        payload.start += ring::end_of(last.ring_offset(), last.len());
+        Lines::at(next_slot(), 0).read();
+        payload.read();
     }
 }
 
