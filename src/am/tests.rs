@@ -4,10 +4,11 @@ mod streams;
 
 use std::cell::RefCell;
 
-use super::format::{MAX_MESSAGE, RINGS};
+use super::format::{MAX_MESSAGE, Mailbox, RINGS};
 use super::policy::traffic::TrafficPattern;
 use super::*;
 use crate::cpu::copy::copy;
+use crate::os::host::HUGE_PAGE_BYTES;
 use crate::peer::owner::OwnerId;
 use crate::shm::arena::{Arena, Block};
 use crate::span::{Span, SpanMut};
@@ -427,6 +428,27 @@ fn preparing_a_ring_spares_what_is_unread_and_keeps_room() {
         }
     }
     assert!(pieces > 1000 && blocked > 10, "{pieces}, {blocked}");
+}
+
+#[test]
+fn the_first_ring_can_be_a_huge_page_and_loses_nothing_when_it_becomes_one() {
+    let checker = Checker::new(USUAL, 0);
+    let (block, huge) = (&checker.block, HUGE_PAGE_BYTES as u64);
+    let mailbox = Mailbox::over(block.mapping(), USUAL);
+    let within = mailbox.ring(0).address() - block.mapping().span().address();
+    assert_eq!(mailbox.ring(0).len(), HUGE_PAGE_BYTES);
+    assert_eq!(mailbox.ring(0).address() % huge, 0);
+    assert_eq!((block.offset() + within) % huge, 0);
+
+    let mut talker = checker.talker(0);
+    talker.take_a_fastbox(&checker);
+    for _ in 0..3 {
+        while talker.try_send(MAX_MESSAGE, MAX_MESSAGE, 0) {
+            talker.sender.prepare();
+        }
+        checker.drain();
+        assert!(checker.has_all_of(&talker));
+    }
 }
 
 #[test]

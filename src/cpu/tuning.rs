@@ -197,6 +197,8 @@ pub const CHUNK_BYTES: (usize, usize) = (64 << 10, 4 << 20);
 pub const HELPER_WAIT_LOOKS: usize = 100;
 /// How often to look for the next piece of a staged copy before going to the buffer itself. (Zen 3)
 pub const STAGE_WAIT_LOOKS: usize = 200;
+/// Places for released keys: enough for the neighbours in a grid. (By reason)
+pub const SPARE_KEYS: usize = 32;
 /// So many buffers are remembered as offered to a peer, and so likely to be in its cache. (By reason)
 pub const OFFERED_BUFFERS: usize = 4;
 /// Up to here even those are staged for a far peer, if traffic goes one way. (Zen 3)

@@ -36,7 +36,7 @@ impl AllocationId {
     }
 
     /// It can miss that an allocation was freed, but never says so of a live one.
-    fn is_freed(self, header: &Header) -> bool {
+    pub fn is_freed(self, header: &Header) -> bool {
         let generation = header.generations[(self.0 >> 34) as usize % SLOTS as usize].load(Acquire);
         generation == 0 || u64::from(generation) & 0xfff != self.0 >> 52
     }

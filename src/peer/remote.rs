@@ -180,6 +180,12 @@ impl Peer {
         (self.mailboxes).get_or_map(address, || self.map(address.offset, address.len as usize))
     }
 
+    /// This process's token when it found the peer.
+    #[inline(always)]
+    pub fn our_token(&self) -> u64 {
+        self.local.id.token
+    }
+
     /// Maps one of its allocations, or finds it mapped.
     pub fn map_allocation(&self, id: AllocationId, len: usize) -> Result<Mapping> {
         (self.allocations).get_or_map((id, len), &self.header, || self.map(id.offset(), len))

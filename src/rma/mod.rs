@@ -11,5 +11,8 @@ pub mod path;
 pub mod registry;
 pub mod remote_key;
 mod reuse;
+pub mod spare_keys;
 pub mod staging;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod xpmem;

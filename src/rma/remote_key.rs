@@ -128,6 +128,36 @@ impl RemoteKey {
         Ok(key)
     }
 
+    /// Whether it holds nothing but its peer, and perhaps the mapping of an allocation that lives on.
+    #[inline(always)]
+    pub(super) fn is_renewable(&self) -> bool {
+        let is_freed = || AllocationId(self.wire.backing.id).is_freed(&self.peer.header);
+        self.direct.is_none()
+            && self.peer.is_alive()
+            && match self.mappable {
+                Mappable::Arena(_) => !is_freed(),
+                Mappable::Segment(_) => false,
+                Mappable::No => !self.wire.is_mappable(),
+            }
+    }
+
+    /// Makes a renewable key what [`Self::open`] would make of `wire`. Returns false if it is unlike it.
+    #[inline(always)]
+    pub(super) fn renew(&mut self, wire: Key) -> bool {
+        let is_alike = match self.mappable {
+            Mappable::Arena(_) => {
+                wire.flags & Key::IN_ARENA != 0 && { wire.backing } == { self.wire.backing }
+            }
+            _ => !wire.is_mappable() && self.cma().is_ok(),
+        };
+        let is_sound = wire.slot < SLOTS && wire.generation != 0 && wire.is_consistent();
+        let renews = is_alike && is_sound && wire.owner == self.wire.owner;
+        if renews {
+            (self.wire, self.used) = (wire, Flag::default());
+        }
+        renews
+    }
+
     /// The owner's address space, if `process_vm_*` may be used on it.
     #[inline(always)]
     pub fn cma(&self) -> Result<AddressSpace> {

@@ -19,6 +19,7 @@ use crate::peer::local::Local;
 use crate::report;
 use crate::rma::context::Context;
 use crate::rma::cooperate::PutServer;
+use crate::rma::spare_keys;
 use crate::settings::Settings;
 use crate::sync::lock;
 
@@ -60,6 +61,7 @@ impl Runtime {
             heap: OnceLock::new(),
         });
         *current = Arc::downgrade(&runtime);
+        spare_keys::restart(runtime.local().id.token);
         Ok(runtime)
     }
 
@@ -98,6 +100,7 @@ impl Runtime {
 
     /// Gives back what dead peers and freed allocations still take.
     pub fn tidy(&self) {
+        spare_keys::restart(self.local().id.token);
         self.context.directory.tidy();
         self.put_server.tidy();
     }
@@ -108,6 +111,7 @@ impl Drop for Runtime {
         if self.local().is_inherited() {
             return;
         }
+        spare_keys::end(self.local().id.token);
         if let Some(Some(heap)) = self.heap.get() {
             heap.stop();
         }

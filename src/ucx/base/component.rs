@@ -38,7 +38,7 @@ pub fn register<T: Transport, StandIn: Transport>(plugin: &'static Plugin, trans
             unsupported as Function,
             unpack,
             rkey::pointer as Function,
-            rkey::release as Function,
+            rkey::release::<T> as Function,
         ],
     );
     if let Some(offset) = layout.rkey_compare {

@@ -10,6 +10,7 @@ use super::transport::Offer;
 use crate::error::Error;
 use crate::rma::key::Key;
 use crate::rma::remote_key::RemoteKey;
+use crate::rma::spare_keys;
 use crate::runtime::Runtime;
 use crate::ucx::abi::Status;
 use crate::ucx::abi::flags::UCT_INVALID_RKEY;
@@ -32,6 +33,31 @@ impl Rkey {
     }
 }
 
+/// The other component's keys are those of windows, and last.
+const fn is_for_one_message<T: Offer>() -> bool {
+    !T::HAS_MESSAGES
+}
+
+#[inline(never)]
+fn open<T: Offer>(component: Component, wire: Key) -> Result<Box<RemoteKey>, Status> {
+    let runtime = Runtime::current().ok_or(Status::UNREACHABLE)?;
+    let mode = T::error_mode(component.plugin().node_with(&runtime));
+    let mut key = match RemoteKey::open(&runtime.context, wire, mode) {
+        Ok(key) => Box::new(key),
+        Err(malformed @ Error::Malformed(_)) => return Err(malformed.into()),
+        // UCP then sends the bytes as messages. Any other status can make it abort.
+        Err(_) => return Err(Status::UNREACHABLE),
+    };
+    if !T::accepts(&runtime, &mut key) {
+        return Err(Status::UNREACHABLE);
+    }
+    // The shortest path does not ask whether to trace.
+    if component.plugin().libuct.traces() {
+        key.forgo_direct();
+    }
+    Ok(key)
+}
+
 pub(super) unsafe extern "C" fn unpack_13<T: Offer>(
     component: Component,
     packed: *const u8,
@@ -43,21 +69,10 @@ pub(super) unsafe extern "C" fn unpack_13<T: Offer>(
         || {
             // SAFETY: UCX passes what a peer's `mkey_pack` wrote.
             let wire = unsafe { read_record::<Key>(packed, None) }?;
-            let runtime = Runtime::current().ok_or(Status::UNREACHABLE)?;
-            let mode = T::error_mode(component.plugin().node_with(&runtime));
-            let mut key = match RemoteKey::open(&runtime.context, wire, mode) {
-                Ok(key) => Box::new(key),
-                Err(malformed @ Error::Malformed(_)) => return Err(malformed.into()),
-                // UCP then sends the bytes as messages. Any other status can make it abort.
-                Err(_) => return Err(Status::UNREACHABLE),
-            };
-            if !T::accepts(&runtime, &mut key) {
-                return Err(Status::UNREACHABLE);
-            }
-            // The shortest path does not ask whether to trace.
-            if component.plugin().libuct.traces() {
-                key.forgo_direct();
-            }
+            let spare = is_for_one_message::<T>().then(|| spare_keys::renew(wire, T::KIND));
+            let key = spare
+                .flatten()
+                .map_or_else(|| open::<T>(component, wire), Ok)?;
             // SAFETY: UCX passes two places for the answer.
             unsafe { (*rkey, *handle) = (Rkey(Box::into_raw(key)), ptr::null_mut()) };
             Ok(())
@@ -93,11 +108,18 @@ pub(super) unsafe extern "C" fn pointer(
     })
 }
 
-pub(super) unsafe extern "C" fn release(_: Component, rkey: Rkey, _handle: *mut c_void) -> Status {
+pub(super) unsafe extern "C" fn release<T: Offer>(
+    _: Component,
+    rkey: Rkey,
+    _handle: *mut c_void,
+) -> Status {
     status(|| {
         rkey.get()?;
         // SAFETY: `unpack_13` boxed it, and UCX releases it once.
-        drop(unsafe { Box::from_raw(rkey.0) });
+        let key = unsafe { Box::from_raw(rkey.0) };
+        if is_for_one_message::<T>() {
+            spare_keys::keep(key, T::KIND);
+        }
         Ok(())
     })
 }
