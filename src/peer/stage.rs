@@ -13,10 +13,11 @@ use crate::span::{Span, SpanMut};
 use crate::sync::{Word, fence};
 
 const RING_BYTES: usize = 1 << 20;
-/// The owner writes at most this much past what it has published.
+/// The owner publishes so much at a time.
 const PIECE_BYTES: usize = 16 << 10;
-/// So many of the last bytes are whole.
-pub const KEPT_BYTES: u64 = (RING_BYTES - PIECE_BYTES) as u64;
+/// So many of the last bytes are whole. The owner may be two pieces ahead of what a reader sees: a piece's
+/// non-temporal stores can overtake the last count, though not the one before, which a fence has followed.
+pub const KEPT_BYTES: u64 = (RING_BYTES - 2 * PIECE_BYTES) as u64;
 
 layout! {
     pub struct Stage: (256 + RING_BYTES) bytes {
