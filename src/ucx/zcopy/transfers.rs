@@ -17,6 +17,13 @@ use crate::ucx::base::rkey::Rkey;
 use crate::ucx::calls::{lent, spans, status};
 use crate::ucx::quirks;
 
+/// Notes a get. An allocation's key that is used again is no rendezvous's, and UCX's own transports end
+/// such gets at once.
+#[inline(always)]
+fn is_of_window(key: &RemoteKey) -> bool {
+    matches!(key.mappable, Mappable::Arena(_)) && key.note_use()
+}
+
 fn admit<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>) -> Result<(), Status> {
     ep.is_next()?;
     ep.is_past_fence().then_some(()).ok_or(Status::NO_RESOURCE)
@@ -32,10 +39,10 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
 ) -> Status {
     // SAFETY: UCX lends us the buffers until the operation completes.
     let parts = unsafe { spans(iov, count).map(|part| lent::<PUTS>(part.as_ptr(), part.len())) };
-    // Without a notice, a get that is done can only say so at once. A key that is used again is no rendezvous's.
+    // Without a notice, a get that is done can only say so at once.
     let may_end = PUTS
         || notice.is_none()
-        || rkey.get().is_ok_and(RemoteKey::note_use)
+        || admit(ep).is_ok() && rkey.get().is_ok_and(is_of_window)
         || enter(|| quirks::get_may_end_at_once(remote));
     if !PUTS
         && count == 1
