@@ -418,6 +418,8 @@ fn preparing_a_ring_spares_what_is_unread_and_keeps_room() {
         for _ in 0..random.usize(1..150) {
             talker.try_send(len, len, random.u64(..));
         }
+        // The first step after a long burst only waits.
+        talker.sender.prepare();
         let last = std::iter::repeat_with(|| talker.sender.prepare())
             .inspect(|_| pieces += 1)
             .find(|step| *step != Preparation::GoesOn);

@@ -15,7 +15,7 @@ fn a_key_is_renewed_only_for_the_same_memory_and_then_has_the_new_range() {
     let runtime = Runtime::start(&Settings::default()).unwrap();
     let context = &runtime.context;
     let [memory, other] = [(); 2].map(|()| context.registry.allocate(8).unwrap());
-    copy(memory.span(), Span::of(b"abcdwxyz"));
+    copy(memory.span().part(0, 8), Span::of(b"abcdwxyz"));
     // SAFETY: each is dropped before its allocation.
     let register = |span: SpanMut| unsafe {
         (context.registry).register((span.as_ptr(), span.len()), rights::ALL)
