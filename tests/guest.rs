@@ -200,6 +200,7 @@ fn the_fallback_is_small_unless_we_stay_out_or_it_is_asked_for() {
         let job = under_xpshm_run(Mpi::CondaOpenMpi, &[], "fallback");
         let job = job.envs([("OMPI_MCA_pml", "ucx"), ("OMPI_MCA_pml_ucx_tls", "any")]);
         let outcome = (job.envs([("OMPI_MCA_pml_ucx_devices", "any"), (name, value)])).run();
+        assert_eq!(outcome.bytes().queue > 0, value != "n", "{outcome}");
         ["posix_kib", "sysv_kib"].map(|figure| outcome.figure(figure))
     };
     let [whole_posix, whole_sysv] = sizes("UCX_XPSHM_ENABLE", "n");
