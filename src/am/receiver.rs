@@ -295,8 +295,10 @@ impl Receiver {
                 prefetch::second_of_pair(&self.mailbox, index, tail.get(), first);
             }
             self.deliver_from_fastbox(index, tail.get(), first, false, handle);
-            self.polling.note_last(index, first.len());
-            1
+            match self.polling.note_last(index, first.len()) {
+                true => 1 + self.take_second_fragment(index, handle),
+                false => 1,
+            }
         };
         tail.set(tail.get().wrapping_add(taken));
         // Pairs with the acquire in `Writer::look_for_slots`.
@@ -305,6 +307,18 @@ impl Receiver {
             .store(tail.get(), Release);
         self.polling.note(index);
         taken as usize
+    }
+
+    /// Takes the message after the one that was just handled, if it has come. The way back through MPI is slow.
+    #[inline(never)]
+    fn take_second_fragment(&self, index: usize, handle: &impl Fn(Message)) -> u64 {
+        let count = self.tails[index % MAX_FASTBOXES].get().wrapping_add(1);
+        arrived(&self.mailbox.slot(index, count).envelope, count).map_or(0, |envelope| {
+            self.traffic.receive();
+            self.deliver_from_stream(index, count, envelope, handle);
+            self.polling.note_last(index, envelope.len());
+            1
+        })
     }
 
     /// The smallest messages get a loop that does little else: their rate is the receiver's.

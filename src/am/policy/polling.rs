@@ -94,9 +94,11 @@ impl Polling {
         self.heard.set(self.heard.get() | 1 << index);
     }
 
+    /// Returns whether it was a fragment.
     #[inline(always)]
-    pub fn note_last(&self, index: usize, len: usize) {
+    pub fn note_last(&self, index: usize, len: usize) -> bool {
         self.in_fragments[index % MAX_FASTBOXES].set(is_fragment(len));
+        is_fragment(len)
     }
 
     #[inline(always)]
