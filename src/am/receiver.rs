@@ -232,6 +232,9 @@ impl Receiver {
                 let streaming = self.traffic.receive_by_fifo();
                 if count >= READ_AHEAD_MESSAGES {
                     prefetch::in_backlog(&self.mailbox, self.fifo.next(), envelope.len());
+                } else if !streaming {
+                    let next = || self.mailbox.fifo_slot(self.fifo.next().wrapping_add(1));
+                    self.prefetcher.for_slot(slot, next, envelope.len());
                 }
                 deliver(envelope, slot.payload.span(), handle);
                 count += 1;

@@ -236,12 +236,12 @@ impl Sender {
     fn publish_in_fifo(&self, traffic: &TrafficPattern, position: u64, envelope: Envelope) {
         let leased = (self.leasing).consider(self.route(), traffic, (self.us, position));
         fifo::publish(&self.mailbox, position, envelope.opening(leased));
-        (self.prewriter).after_fifo(
-            &self.mailbox,
-            traffic,
-            position,
-            self.fifo.room_after(&self.mailbox, position),
-        );
+        let room = self.fifo.room_after(&self.mailbox, position);
+        let inline = match envelope.place() {
+            Place::Inline => envelope.len(),
+            _ => 0,
+        };
+        (self.prewriter).after_fifo(&self.mailbox, traffic, (position, room), inline);
     }
 
     #[inline(never)]

@@ -160,23 +160,30 @@ impl Prewriter {
         );
     }
 
-    /// The FIFO's next slot is not ours yet either.
+    /// After `inline` bytes in the FIFO. Its next slot is not ours yet either.
     #[inline(always)]
     pub fn after_fifo(
         &self,
         mailbox: &Mailbox,
         traffic: &TrafficPattern,
-        position: u64,
-        room: u64,
+        (position, room): (u64, u64),
+        inline: usize,
     ) {
-        let slot = |ahead| Lines::at(mailbox.fifo_slot(position.wrapping_add(ahead)), 0);
+        let lines = |ahead| {
+            let slot = mailbox.fifo_slot(position.wrapping_add(ahead));
+            let rest = (8 + inline > CACHE_LINE).then(|| Lines::at(slot, CACHE_LINE));
+            [Lines::at(slot, 0), rest.unwrap_or_default()]
+        };
         if traffic.send(&self.run) {
             if room >= PREWRITE_MESSAGES / 2 {
-                slot(PREWRITE_MESSAGES / 2).own();
+                lines(PREWRITE_MESSAGES / 2)
+                    .into_iter()
+                    .for_each(Lines::own);
             }
         } else {
             // Among many peers, replies take too uneven a time to be waited for.
-            traffic.expect_reply(slot(1), Lines::default());
+            let [first, rest] = lines(1);
+            traffic.expect_reply(first, rest);
         }
     }
 
