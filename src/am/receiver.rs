@@ -386,8 +386,12 @@ impl Receiver {
             Place::Ring if index < RINGS && offset < mailbox.ring(index).len() => {
                 let ring = mailbox.ring(index);
                 let buffer = ring.part(offset, ring.len() - offset);
-                self.prefetcher
-                    .for_ring(*buffer, envelope, streaming.then(next_slot));
+                self.prefetcher.for_ring(
+                    *buffer,
+                    envelope,
+                    streaming.then(next_slot),
+                    &self.traffic,
+                );
                 deliver(envelope, buffer, handle);
                 prefetch::next_fragment(*ring, envelope, next_slot);
                 // Pairs with the acquire in `Writer::read_ring_tail`.

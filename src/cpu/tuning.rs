@@ -90,6 +90,10 @@ pub const POLL_DELAY_STEP_TURNS: [u32; 2] = [2, 8];
 pub const POLL_DELAY_LOOKS: u32 = 1024;
 /// After slow replies, the most requests in a row that go untimed. (Zen 4)
 pub const UNTIMED_MESSAGES: u32 = 255;
+/// After so many waits, one begins with a look, to see whether messages cross. (Zen 3)
+pub const EARLY_LOOK_EVERY_MESSAGES: u8 = 127;
+/// While they do, the most that are taken to cross without being seen to. (Zen 3)
+pub const CROSSING_MESSAGES: u8 = 16;
 
 // Fetching and pre-writing cache lines
 
@@ -104,6 +108,8 @@ pub const CONVERSATION_MESSAGES: u32 = 2;
 pub const LONG_RUN_MESSAGES: u32 = 16;
 /// A payload of up to this size is polled together with its slot. (Zen 4)
 pub const POLLED_PAYLOAD_BYTES: usize = (2 << 10) + 128;
+/// The same where messages cross. (Zen 3)
+pub const POLLED_CROSSING_BYTES: usize = 384;
 /// Of a longer one, this much is fetched while its handler is matching it. (Zen 5)
 pub const LONG_PREFETCH_BYTES: usize = 4 << 10;
 /// In a stream, a payload of up to this size is fetched early, by both ends. (Zen 3)

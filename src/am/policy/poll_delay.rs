@@ -3,12 +3,16 @@
 //! A receiver that polls a line takes it from the sender, who must then fetch it again to write. So
 //! after a request, the first look waits for as long as replies have lately taken. That saves one of
 //! the line's two trips.
+//!
+//! But where both ends send at once, as in a collective, there is no wait to spend on this or on any other
+//! preparation. So now and then the first look comes at once: what it finds cannot be a reply.
 
 use std::cell::Cell;
 use std::hint::black_box;
 
 use crate::cpu::tuning::{
-    POLL_DELAY_LOOKS, POLL_DELAY_STEP_TURNS, POLL_DELAY_TURNS, UNTIMED_MESSAGES,
+    CROSSING_MESSAGES, EARLY_LOOK_EVERY_MESSAGES, POLL_DELAY_LOOKS, POLL_DELAY_STEP_TURNS,
+    POLL_DELAY_TURNS, UNTIMED_MESSAGES,
 };
 
 const SHORTER: u32 = POLL_DELAY_STEP_TURNS[0];
@@ -17,6 +21,9 @@ const LONGER: u32 = POLL_DELAY_STEP_TURNS[1];
 #[derive(Default)]
 pub struct PollDelay {
     due: Cell<bool>,
+    /// For so many more requests, the peer's message is taken to cross ours.
+    crossings: Cell<u8>,
+    since_early_look: Cell<u8>,
     length: Cell<u32>,
     /// After replies that were slow: how many requests are yet to go untimed, and how many last did.
     to_skip: Cell<u32>,
@@ -37,6 +44,17 @@ impl PollDelay {
         self.due.get()
     }
 
+    /// Whether the peer's messages have lately set out before ours arrived.
+    #[inline(always)]
+    pub fn is_crossing(&self) -> bool {
+        self.crossings.get() != 0
+    }
+
+    #[inline(always)]
+    pub fn note_crossing(&self) {
+        self.crossings.set(CROSSING_MESSAGES);
+    }
+
     /// For a poll that looks at every sender, and so must not wait for one.
     #[inline(always)]
     pub fn cancel(&self) {
@@ -47,6 +65,10 @@ impl PollDelay {
     #[inline(always)]
     pub fn await_reply(&self, prefetch: impl Fn(), look: impl Fn() -> bool) -> bool {
         self.due.set(false);
+        if self.is_crossing() || self.since_early_look.get() == EARLY_LOOK_EVERY_MESSAGES {
+            return self.look_early(look);
+        }
+        self.since_early_look.set(self.since_early_look.get() + 1);
         let length = self.length.get();
         (0..length).for_each(|_| black_box(()));
         prefetch();
@@ -69,6 +91,18 @@ impl PollDelay {
                 .set((2 * self.skipped.get() + 1).min(UNTIMED_MESSAGES));
         }
         reply
+    }
+
+    #[inline(always)]
+    fn look_early(&self, look: impl Fn() -> bool) -> bool {
+        let has_crossed = look();
+        self.since_early_look.set(0);
+        // One find may only mean that we were held up.
+        self.crossings.set(match has_crossed {
+            true => (2 * self.crossings.get() + 1).min(CROSSING_MESSAGES),
+            false => self.crossings.get().saturating_sub(1),
+        });
+        has_crossed
     }
 }
 

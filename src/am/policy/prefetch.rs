@@ -7,6 +7,7 @@ use std::cell::Cell;
 
 use super::lines::Lines;
 use super::polling::is_fragment;
+use super::traffic::TrafficPattern;
 use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
 use crate::am::ring;
 use crate::cpu::tuning::{
@@ -46,7 +47,13 @@ impl Prefetcher {
 
     /// For a payload at the start of `buffer`. The next slot is given in a stream.
     #[inline(always)]
-    pub fn for_ring(&self, buffer: Span, envelope: Envelope, next_slot: Option<&Slot>) {
+    pub fn for_ring(
+        &self,
+        buffer: Span,
+        envelope: Envelope,
+        next_slot: Option<&Slot>,
+        traffic: &TrafficPattern,
+    ) {
         let (offset, len) = (envelope.ring_offset(), envelope.len());
         let early = match len {
             _ if next_slot.is_some() => len,
@@ -63,7 +70,7 @@ impl Prefetcher {
                 if self.expected.get().start != this.start {
                     this.read();
                 }
-                self.expected.set(if len <= POLLED_PAYLOAD_BYTES {
+                self.expected.set(if len <= traffic.most_polled() {
                     next
                 } else {
                     Lines::default()

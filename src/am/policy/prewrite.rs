@@ -128,7 +128,7 @@ impl Prewriter {
             let mut payload = Lines::default();
             if let Some((start, free)) = fastbox.free_in_ring(mailbox, fastbox.ring.head(), extent)
             {
-                self.prewrites_rings.then(|| free.prewrite());
+                (self.prewrites_rings && !traffic.delay.is_crossing()).then(|| free.prewrite());
                 payload = Lines::from(*fastbox.ring_memory(mailbox).part(start, 0), extent);
             }
             expect_reply(route, &self.run, traffic, 0, payload);
@@ -252,9 +252,12 @@ fn expect_reply(route: Route, run: &Run, traffic: &TrafficPattern, inline: usize
     let slot = route.fastbox.slot(route.mailbox, 0);
     traffic.sends_pairs.set(run.is_pair());
     if run.is_lone_request() {
-        prewrite_slot(route, 0, inline);
+        if !traffic.delay.is_crossing() {
+            prewrite_slot(route, 0, inline);
+        }
         traffic.delay.expect_reply();
     } else if run.is_pair() {
+        traffic.delay.note_crossing();
         prewrite_slot(route, 1, inline);
     }
     let rest = if 8 + inline > CACHE_LINE {

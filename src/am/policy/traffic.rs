@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::lines::Lines;
 use super::poll_delay::PollDelay;
-use crate::cpu::tuning::{CONVERSATION_MESSAGES, CROWD_PEERS, LONG_RUN_MESSAGES};
+use crate::cpu::tuning::{self, CONVERSATION_MESSAGES, CROWD_PEERS, LONG_RUN_MESSAGES};
 
 /// Shared by a worker's receiver and all of its senders. Its counts wrap.
 #[derive(Default)]
@@ -51,6 +51,15 @@ impl TrafficPattern {
     #[inline(always)]
     pub fn expect_slow_reply(&self) {
         self.delay.cancel();
+    }
+
+    /// The longest payload to poll with its slot. With no delay before it, a poll takes lines from their writer.
+    #[inline(always)]
+    pub(in crate::am) fn most_polled(&self) -> usize {
+        match self.delay.is_crossing() {
+            true => tuning::POLLED_CROSSING_BYTES,
+            false => tuning::POLLED_PAYLOAD_BYTES,
+        }
     }
 
     pub(super) fn received_by_fifo(&self) -> u32 {
