@@ -35,6 +35,8 @@ pub struct Writer {
     /// fastbox they are equal.
     head: Cell<u64>,
     limit: Cell<u64>,
+    /// The place of the next message's slot, among those of all fastboxes.
+    place: Cell<usize>,
     pub ring: Ring,
 }
 
@@ -44,6 +46,7 @@ impl Writer {
             index: Cell::new(NONE),
             head: Cell::new(0),
             limit: Cell::new(0),
+            place: Cell::new(0),
             ring: Ring::default(),
         }
     }
@@ -74,6 +77,7 @@ impl Writer {
         self.head.set(tails.messages.load(Relaxed));
         self.limit
             .set(self.head().wrapping_add(mailbox.geometry.slots as u64));
+        self.place.set(mailbox.slot_place(index, self.head()));
         if index < RINGS {
             let len = mailbox.ring(index).len().min(ring_bytes);
             self.ring.restart(len, tails.ring.load(Relaxed));
@@ -116,15 +120,16 @@ impl Writer {
     /// The slot of the message that is `ahead` of the next one.
     #[inline(always)]
     pub fn slot<'a>(&self, mailbox: &'a Mailbox, ahead: u64) -> &'a Slot {
-        mailbox.slot(self.index.get(), self.head().wrapping_add(ahead))
+        &mailbox.fastbox_slots[mailbox.place_after(self.place.get(), ahead)]
     }
 
     /// `slot` is the next message's, and was at hand.
     #[inline(always)]
-    pub fn publish(&self, slot: &Slot, envelope: Envelope) {
+    pub fn publish(&self, mailbox: &Mailbox, slot: &Slot, envelope: Envelope) {
         slot.envelope
             .store(envelope.numbered(self.head()).0, Release);
         self.head.set(self.head().wrapping_add(1));
+        self.place.set(mailbox.place_after(self.place.get(), 1));
     }
 
     #[inline(always)]

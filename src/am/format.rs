@@ -255,8 +255,20 @@ impl Mailbox {
     /// The slot of a fastbox's message number `count`.
     #[inline(always)]
     pub fn slot(&self, fastbox: usize, count: u64) -> &Slot {
+        &self.fastbox_slots[self.slot_place(fastbox, count)]
+    }
+
+    /// Its index in [`Self::fastbox_slots`].
+    #[inline(always)]
+    pub fn slot_place(&self, fastbox: usize, count: u64) -> usize {
         let slots = self.geometry.slots;
-        &self.fastbox_slots[fastbox * slots + (count as usize & (slots - 1))]
+        fastbox * slots + (count as usize & (slots - 1))
+    }
+
+    /// The index of the slot that is `ahead` of another in the same fastbox.
+    #[inline(always)]
+    pub fn place_after(&self, place: usize, ahead: u64) -> usize {
+        place ^ (place ^ place.wrapping_add(ahead as usize)) & (self.geometry.slots - 1)
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! The owner's side of a mailbox.
 
+mod quick;
+
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -31,6 +33,23 @@ impl Message<'_> {
     pub const CORRUPT: u8 = u8::MAX;
 }
 
+/// The next message of the fastbox that quick polls look at.
+#[derive(Clone, Copy)]
+struct Watched {
+    /// Its slot's index, which is out of range if no fastbox is open.
+    place: usize,
+    count: u64,
+    fastbox: u8,
+}
+
+impl Watched {
+    const NOTHING: Self = Self {
+        place: usize::MAX,
+        count: 0,
+        fastbox: 0,
+    };
+}
+
 #[repr(C)]
 pub struct Receiver {
     /// Shared with the worker's senders.
@@ -39,6 +58,7 @@ pub struct Receiver {
     /// The set of fastboxes whose first message through the FIFO has been read.
     open: Cell<u32>,
     is_delivering: Cell<bool>,
+    watched: Cell<Watched>,
     sleeper: Sleeper,
     polling: Polling,
     fifo: Consumer,
@@ -71,6 +91,7 @@ impl Receiver {
             open: Cell::new(0),
             tails: std::array::from_fn(|_| Cell::new(start)),
             is_delivering: Cell::new(false),
+            watched: Cell::new(Watched::NOTHING),
             sleeper: Sleeper::new(&mailbox.control.sleep),
             backlog: Rc::new(Backlog::new(&mailbox, budget)),
             own_token,
@@ -110,55 +131,6 @@ impl Receiver {
             count += self.exclusively(|| self.serve_requests(handle));
         }
         count
-    }
-
-    /// After a poll, picks what [`Self::looks_idle`] watches. Returns how many times that and
-    /// [`Self::poll_watched`] may stand in for a poll. A poll that is skipped for longer loses nothing.
-    #[inline(always)]
-    pub fn focus(&self) -> u32 {
-        let quick_polls = self.polling.focus(self.open.get());
-        if self.fifo.is_irregular() {
-            0
-        } else {
-            quick_polls
-        }
-    }
-
-    /// A look at the FIFO's next slot, and at one fastbox's.
-    #[inline(always)]
-    pub fn looks_idle(&self) -> bool {
-        if self.traffic.delay.is_due() {
-            return false;
-        }
-        self.prefetcher.while_polling();
-        self.polling
-            .watched()
-            .is_none_or(|index| self.next_in(index).is_none())
-            && !self.fifo_has_arrived()
-    }
-
-    /// The short way to what [`Self::looks_idle`] has seen.
-    #[inline(always)]
-    pub fn poll_watched(&self, handle: impl Fn(Message)) -> usize {
-        let watched = self
-            .polling
-            .watched()
-            .filter(|index| self.open.get() & 1 << index != 0);
-        let in_fastbox = || watched.and_then(|index| Some((index, self.next_in(index)?)));
-        if self.traffic.delay.is_due() {
-            let has_come = || in_fastbox().is_some() || self.fifo_has_arrived();
-            self.traffic
-                .delay
-                .await_reply(|| self.prefetcher.while_polling(), has_come);
-        }
-        match in_fastbox() {
-            Some((index, first)) => self.exclusively(
-                #[inline(always)]
-                || self.drain_fastbox(index, first, &handle),
-            ),
-            None if self.fifo_has_arrived() => self.exclusively(|| self.drain_fifo(&handle)),
-            None => 0,
-        }
     }
 
     /// Returns whether the caller may sleep. If so, the sender of the next message wakes it.
@@ -209,6 +181,16 @@ impl Receiver {
     fn next_in(&self, index: usize) -> Option<Envelope> {
         let count = self.tails[index % MAX_FASTBOXES].get();
         arrived(&self.mailbox.slot(index, count).envelope, count)
+    }
+
+    #[inline(always)]
+    fn next_of(&self, index: usize) -> Watched {
+        let count = self.tails[index % MAX_FASTBOXES].get();
+        Watched {
+            place: self.mailbox.slot_place(index, count),
+            count,
+            fastbox: index as u8,
+        }
     }
 
     #[inline(always)]
@@ -309,6 +291,7 @@ impl Receiver {
             .messages
             .store(tail.get(), Release);
         self.polling.note(index);
+        self.watched.set(self.next_of(index));
         taken as usize
     }
 
@@ -463,6 +446,7 @@ impl Receiver {
                     .map_or(0, |first| self.poll_fastbox(index, first, handle));
             }
             self.open.set(self.open.get() & !(1 << index));
+            self.watched.set(Watched::NOTHING);
             mailbox.control.fastbox_owners[index].store(0, Release);
         }
         for cell in (0..mailbox.cell_owners.len()).filter(|_| !dead.is_empty()) {

@@ -139,8 +139,11 @@ impl Sender {
         let len = contents
             .write(slot.payload.span().part(0, params.capacity))
             .min(params.capacity);
-        self.fastbox
-            .publish(slot, Envelope::new(Place::Inline, params.am_id, len, 0));
+        self.fastbox.publish(
+            &self.mailbox,
+            slot,
+            Envelope::new(Place::Inline, params.am_id, len, 0),
+        );
         self.prewriter.after_inline(self.route(), traffic, len);
         self.sent(len, false)
     }
@@ -166,6 +169,7 @@ impl Sender {
         let len = write(contents, lines, skew, params.capacity, non_temporal);
         let envelope = Envelope::new(Place::Ring, params.am_id, len, start + skew);
         fastbox.publish(
+            mailbox,
             fastbox.slot(mailbox, 0),
             envelope.with_non_temporal(non_temporal),
         );
@@ -203,6 +207,7 @@ impl Sender {
         );
         let envelope = Envelope::new(Place::Cell, params.am_id, len, cell);
         (self.fastbox).publish(
+            mailbox,
             self.fastbox.slot(mailbox, 0),
             envelope.with_non_temporal(non_temporal),
         );

@@ -46,6 +46,30 @@ pub fn copy(target: SpanMut, source: Span) {
     }
 }
 
+/// As [`copy`], but with no call for up to 128 bytes, so that the caller need save no registers.
+#[inline(always)]
+pub fn copy_inline(target: SpanMut, source: Span) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(target: SpanMut, source: Span) {
+        for offset in [0, source.len() - N] {
+            let (to, from) = (target.part(offset, N), source.part(offset, N));
+            // SAFETY: both are spans of this length.
+            unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to.as_ptr(), N) };
+        }
+    }
+    match source.len() {
+        8..=16 => both_ends::<8>(target, source),
+        len if len > 128 => copy(target, source),
+        len if len > 64 => both_ends::<64>(target, source),
+        len if len > 32 => both_ends::<32>(target, source),
+        len if len > 16 => both_ends::<16>(target, source),
+        len if len >= 4 => both_ends::<4>(target, source),
+        len if len >= 2 => both_ends::<2>(target, source),
+        1 => both_ends::<1>(target, source),
+        _ => {}
+    }
+}
+
 #[cold]
 fn copy_unguarded(target: SpanMut, source: Span) {
     // SAFETY: both are spans of this length.
@@ -228,6 +252,18 @@ mod tests {
                 run(routine, SpanMut::of(&mut target).part(to, len), source).unwrap();
                 assert_eq!(target, expected, "{len} bytes from {from} to {to}");
             }
+        }
+    }
+
+    #[test]
+    fn so_does_an_inline_copy() {
+        let source = Vec::from_iter(1..=255);
+        for len in 0..200 {
+            let (mut target, mut expected) = ([0; 210], [0; 210]);
+            expected[3..3 + len].copy_from_slice(&source[5..5 + len]);
+            let source = Span::of(&source).part(5, len);
+            copy_inline(SpanMut::of(&mut target).part(3, len), source);
+            assert_eq!(target, expected, "{len} bytes");
         }
     }
 

@@ -94,6 +94,8 @@ pub const UNTIMED_MESSAGES: u32 = 255;
 pub const EARLY_LOOK_EVERY_MESSAGES: u8 = 127;
 /// While they do, the most that are taken to cross without being seen to. (Zen 3)
 pub const CROSSING_MESSAGES: u8 = 16;
+/// And once that many are, how many go by before the next check. (Zen 3)
+pub const UNCHECKED_CROSSING_MESSAGES: u32 = 15;
 
 // Fetching and pre-writing cache lines
 

@@ -159,7 +159,11 @@ impl Counters {
             self.add_to(path as usize, carried);
             return self.add_message(size);
         }
-        let bucket = bucket_of(size as u64) % SMALL_BUCKETS;
+        // Callers often know this much at compile time.
+        let bucket = match (size as u64) < bucket_start(1) {
+            true => 0,
+            false => bucket_of(size as u64) % SMALL_BUCKETS,
+        };
         if self.tallies[common as usize][bucket].add(1 << 32 | size as u64) {
             self.enter_tally(common, bucket);
         }

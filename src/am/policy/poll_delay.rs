@@ -12,7 +12,7 @@ use std::hint::black_box;
 
 use crate::cpu::tuning::{
     CROSSING_MESSAGES, EARLY_LOOK_EVERY_MESSAGES, POLL_DELAY_LOOKS, POLL_DELAY_STEP_TURNS,
-    POLL_DELAY_TURNS, UNTIMED_MESSAGES,
+    POLL_DELAY_TURNS, UNCHECKED_CROSSING_MESSAGES, UNTIMED_MESSAGES,
 };
 
 const SHORTER: u32 = POLL_DELAY_STEP_TURNS[0];
@@ -65,7 +65,7 @@ impl PollDelay {
     #[inline(always)]
     pub fn await_reply(&self, prefetch: impl Fn(), look: impl Fn() -> bool) -> bool {
         self.due.set(false);
-        if self.is_crossing() || self.since_early_look.get() == EARLY_LOOK_EVERY_MESSAGES {
+        if self.looks_early() {
             return self.look_early(look);
         }
         self.since_early_look.set(self.since_early_look.get() + 1);
@@ -94,9 +94,17 @@ impl PollDelay {
     }
 
     #[inline(always)]
+    fn looks_early(&self) -> bool {
+        self.is_crossing() || self.since_early_look.get() == EARLY_LOOK_EVERY_MESSAGES
+    }
+
+    #[inline(always)]
     fn look_early(&self, look: impl Fn() -> bool) -> bool {
         let has_crossed = look();
         self.since_early_look.set(0);
+        if has_crossed && self.crossings.get() == CROSSING_MESSAGES {
+            self.to_skip.set(UNCHECKED_CROSSING_MESSAGES);
+        }
         // One find may only mean that we were held up.
         self.crossings.set(match has_crossed {
             true => (2 * self.crossings.get() + 1).min(CROSSING_MESSAGES),
@@ -117,7 +125,12 @@ mod tests {
         for _ in 0..requests {
             waiter.expect_reply();
             if waiter.is_due() {
-                let (start, looks) = (waiter.length.get(), Cell::new(0));
+                let start = if waiter.looks_early() {
+                    0
+                } else {
+                    waiter.length.get()
+                };
+                let looks = Cell::new(0);
                 let look = || start + looks.replace(looks.get() + 1) >= delay;
                 let found = waiter.await_reply(|| (), look);
                 timed += 1;
@@ -130,11 +143,33 @@ mod tests {
     #[test]
     fn the_wait_follows_the_replies() {
         let waiter = PollDelay::default();
-        for delay in [600, 100, 0] {
+        for delay in [600, 100, 10] {
             converse(&waiter, 400, delay);
             assert!(waiter.length.get().abs_diff(delay) <= LONGER);
-            assert!(converse(&waiter, 100, delay).1 >= 79);
+            assert!(converse(&waiter, 100, delay).1 >= 78);
         }
+    }
+
+    #[test]
+    fn crossing_messages_are_not_waited_for_until_replies_resume() {
+        let waiter = PollDelay::default();
+        converse(&waiter, 400, 600);
+        assert!(!waiter.is_crossing());
+        converse(&waiter, 140, 0);
+        assert!(waiter.is_crossing() && converse(&waiter, 1600, 0).0 == 100);
+        converse(&waiter, 32, 600);
+        assert!(!waiter.is_crossing());
+    }
+
+    #[test]
+    fn one_early_find_costs_one_more_look() {
+        let waiter = PollDelay::default();
+        while !waiter.looks_early() {
+            converse(&waiter, 1, 600);
+        }
+        converse(&waiter, 1, 0);
+        converse(&waiter, 1, 600);
+        assert!(!waiter.looks_early());
     }
 
     #[test]

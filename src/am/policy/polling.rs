@@ -12,7 +12,6 @@ use crate::cpu::tuning::{BATCH_MESSAGES, PACKED_FRAGMENT_BYTES, QUICK_POLLS};
 /// Sets of fastboxes are bit masks.
 #[derive(Default)]
 pub struct Polling {
-    watched: Cell<Option<u8>>,
     hot: Cell<u32>,
     /// Those heard from since the last ageing.
     heard: Cell<u32>,
@@ -66,25 +65,18 @@ impl Polling {
         taken > 1
     }
 
-    /// Picks the fastbox for quick polls to watch, and returns how many of those may follow each other.
+    /// Picks the fastbox for quick polls to watch, and how many of those may follow each other.
     #[inline(always)]
-    pub fn focus(&self, open: u32) -> u32 {
+    pub fn focus(&self, open: u32) -> (Option<usize>, u32) {
         let hot = self.hot.get() & open;
         let watched = members(if hot == 0 { open } else { hot }).next();
-        self.watched.set(watched.map(|index| index as u8));
         let has_several = |set: u32| set & set.wrapping_sub(1) != 0;
-        match (has_several(hot), has_several(open)) {
+        let quick_polls = match (has_several(hot), has_several(open)) {
             (true, _) => 0,
             (false, true) => QUICK_POLLS,
             (false, false) => u32::MAX,
-        }
-    }
-
-    #[inline(always)]
-    pub fn watched(&self) -> Option<usize> {
-        self.watched
-            .get()
-            .map(|index| usize::from(index) % MAX_FASTBOXES)
+        };
+        (watched, quick_polls)
     }
 
     /// A fastbox has had a message.

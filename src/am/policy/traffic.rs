@@ -16,8 +16,8 @@ pub struct TrafficPattern {
     received: Cell<u32>,
     received_by_fifo: Cell<u32>,
     received_at_last_send: Cell<u32>,
-    /// Where a reply like our last message would go: its slot, and its payload.
-    reply_slot: Cell<Lines>,
+    /// Where a reply like our last message would go: its slot's address or 0, and its payload.
+    reply_slot: Cell<usize>,
     reply_payload: Cell<Lines>,
     /// Whether our last two messages went together, as the peer's then do.
     pub(super) sends_pairs: Cell<bool>,
@@ -77,13 +77,20 @@ impl TrafficPattern {
     /// Notes a message, and starts on the lines of the reply. Returns whether this is a stream.
     #[inline(always)]
     pub(in crate::am) fn receive(&self) -> bool {
-        let slot = self.reply_slot.take();
-        if slot.len != 0 {
+        let start = self.reply_slot.take();
+        if start != 0 {
             self.reply_payload.get().own();
-            Lines { len: 1, ..slot }.own();
+            Lines { start, len: 1 }.own();
         }
         self.received.set(self.received.get().wrapping_add(1));
         self.is_receiving_stream()
+    }
+
+    /// What [`Self::receive`] would return.
+    #[inline(always)]
+    pub(in crate::am) fn next_is_of_stream(&self) -> bool {
+        (self.received.get()).wrapping_sub(self.received_at_last_send.get())
+            >= CONVERSATION_MESSAGES
     }
 
     #[inline(always)]
@@ -121,7 +128,7 @@ impl TrafficPattern {
 
     #[inline(always)]
     pub(super) fn expect_reply(&self, slot: Lines, payload: Lines) {
-        self.reply_slot.set(slot);
+        self.reply_slot.set(slot.start);
         self.reply_payload.set(payload);
     }
 }

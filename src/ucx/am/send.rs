@@ -8,7 +8,8 @@ use super::held::Then;
 use super::rendezvous;
 use super::state::{Am, BUFFERED, Connection, TICKETED};
 use crate::am::{Contents, MAX_INLINE, MAX_PAYLOAD, Parts, SendParams};
-use crate::cpu::copy::copy;
+use crate::cpu::CACHE_LINE;
+use crate::cpu::copy::{copy, copy_inline};
 use crate::error::Error;
 use crate::span::{Span, SpanMut};
 use crate::ucx::abi::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
@@ -21,6 +22,10 @@ use crate::ucx::quirks::{self, EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY};
 /// A short message completes at once, so nothing can hold back a flood of them. Open MPI's own shared
 /// memory draws the same line, and this leaves room for UCP's headers.
 pub const MAX_SHORT: usize = 4096 + 64;
+/// With its tag, such a payload fits in a slot.
+const MAX_TAGGED: usize = MAX_INLINE - 8;
+/// And with its envelope too, such a one in a cache line.
+const MAX_TINY: usize = CACHE_LINE - 16;
 
 pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_am_short = am_short as Function;
@@ -127,15 +132,16 @@ unsafe extern "C" fn am_short(
     payload: *const u8,
     len: c_uint,
 ) -> Status {
-    let fits_slot = 8 + len as usize <= MAX_INLINE;
+    let fits_slot = len as usize <= MAX_TAGGED;
     // SAFETY: UCX lends us the payload for the call. A request with a key is UCP's.
     unsafe {
-        match ep.clear_way().filter(|_| usize::from(id) < UCT_AM_ID_MAX) {
-            Some(it) if fits_slot && it.sender.has_slot_at_hand() => {
-                in_slot::<true>(ep, id, header, payload, len, it)
-            }
-            Some(it) if fits_slot && !it.sender.has_fastbox() => {
-                in_slot::<false>(ep, id, header, payload, len, it)
+        match ep.clear_way().filter(|_| fits_slot && id == EAGER_ONLY) {
+            Some(it) if it.sender.has_slot_at_hand() => match len as usize {
+                ..=MAX_TINY => in_slot::<true, MAX_TINY>(ep, it, header, payload, len),
+                _ => in_slot::<true, MAX_TAGGED>(ep, it, header, payload, len),
+            },
+            Some(it) if !it.sender.has_fastbox() => {
+                in_slot::<false, MAX_TAGGED>(ep, it, header, payload, len)
             }
             _ if !fits_slot && id == quirks::READY_TO_SEND => request(ep, id, header, payload, len),
             _ => any_short(ep, id, header, payload, len),
@@ -143,31 +149,30 @@ unsafe extern "C" fn am_short(
     }
 }
 
-/// For a slot of the fastbox, which is at hand, or else of the FIFO.
+/// For a tagged message of at most `MOST` bytes, and a slot of the fastbox, which is at hand, or else of the FIFO.
 #[inline(never)]
-unsafe extern "C" fn in_slot<const OF_FASTBOX: bool>(
+unsafe extern "C" fn in_slot<const OF_FASTBOX: bool, const MOST: usize>(
     ep: &Ep<Am>,
-    id: u8,
+    connection: &Connection,
     header: u64,
     payload: *const u8,
     len: c_uint,
-    connection: &Connection,
 ) -> Status {
     // SAFETY: as above, where the length was checked.
     let payload = unsafe {
-        std::hint::assert_unchecked(8 + len as usize <= MAX_INLINE);
+        std::hint::assert_unchecked(len as usize <= MOST);
         Span::new(payload, len as usize)
     };
     status(
         #[inline(always)]
         move || {
             let (sender, traffic) = (&connection.sender, &ep.iface().state.receiver.traffic);
-            let (params, short) = (short_params(id, payload), Short { header, payload });
+            let (params, short) = (short_params(EAGER_ONLY, payload), Short { header, payload });
             let sent = match OF_FASTBOX {
                 true => Ok(sender.send_in_slot(traffic, params, short)),
                 false => sender.send_in_fifo_slot(traffic, params, short),
             };
-            ep.conclude(connection, id, sent).map(drop)
+            ep.conclude(connection, EAGER_ONLY, sent).map(drop)
         },
     )
 }
@@ -247,7 +252,7 @@ impl Contents for Short<'_> {
                 .cast::<u64>()
                 .write_unaligned(header)
         };
-        copy(buffer.part(8, payload.len()), payload);
+        copy_inline(buffer.part(8, payload.len()), payload);
         8 + payload.len()
     }
 
