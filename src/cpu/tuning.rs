@@ -112,6 +112,8 @@ pub const LONG_RUN_MESSAGES: u32 = 16;
 pub const POLLED_PAYLOAD_BYTES: usize = (2 << 10) + 128;
 /// The same where messages cross. (Zen 3)
 pub const POLLED_CROSSING_BYTES: usize = 384;
+/// A crossing payload of more than this goes round its whole ring. (Zen 3)
+pub const LONG_CROSSING_BYTES: usize = 1536;
 /// Of a longer one, this much is fetched while its handler is matching it. (Zen 5)
 pub const LONG_PREFETCH_BYTES: usize = 4 << 10;
 /// In a stream, a payload of up to this size is fetched early, by both ends. (Zen 3)

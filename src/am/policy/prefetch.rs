@@ -11,8 +11,7 @@ use super::traffic::TrafficPattern;
 use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
 use crate::am::ring;
 use crate::cpu::tuning::{
-    IN_FLIGHT_BYTES, LONG_PREFETCH_BYTES, POLLED_PAYLOAD_BYTES, PULLED_BYTES, READ_AHEAD_MESSAGES,
-    STREAM_PREFETCH_BYTES,
+    IN_FLIGHT_BYTES, LONG_PREFETCH_BYTES, PULLED_BYTES, READ_AHEAD_MESSAGES, STREAM_PREFETCH_BYTES,
 };
 use crate::cpu::{CACHE_LINE, copy};
 use crate::span::Span;
@@ -55,10 +54,11 @@ impl Prefetcher {
         traffic: &TrafficPattern,
     ) {
         let (offset, len) = (envelope.ring_offset(), envelope.len());
-        let early = match len {
-            _ if next_slot.is_some() => len,
-            ..=POLLED_PAYLOAD_BYTES => len.min(IN_FLIGHT_BYTES),
-            _ => len.min(LONG_PREFETCH_BYTES),
+        let is_polled = len <= traffic.most_polled();
+        let early = match next_slot {
+            Some(_) => len,
+            None if is_polled => len.min(IN_FLIGHT_BYTES),
+            None => len.min(LONG_PREFETCH_BYTES),
         };
         let this = Lines::from(buffer, early);
         let next = Lines {
@@ -70,11 +70,8 @@ impl Prefetcher {
                 if self.expected.get().start != this.start {
                     this.read();
                 }
-                self.expected.set(if len <= traffic.most_polled() {
-                    next
-                } else {
-                    Lines::default()
-                });
+                self.expected
+                    .set(if is_polled { next } else { Lines::default() });
             }
             Some(slot) if len <= STREAM_PREFETCH_BYTES => {
                 this.read();

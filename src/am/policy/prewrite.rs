@@ -124,19 +124,37 @@ impl Prewriter {
             }
         } else if !streaming && extent <= tuning::POLLED_PAYLOAD_BYTES && !self.run.follows_stream()
         {
-            burst::rewind_for(&fastbox.ring, extent);
-            let mut payload = Lines::default();
-            if let Some((start, free)) = fastbox.free_in_ring(mailbox, fastbox.ring.head(), extent)
-            {
-                (self.prewrites_rings && !traffic.delay.is_crossing()).then(|| free.prewrite());
-                payload = Lines::from(*fastbox.ring_memory(mailbox).part(start, 0), extent);
-            }
+            let payload = self.next_payload(route, extent, traffic.delay.is_crossing());
             expect_reply(route, &self.run, traffic, 0, payload);
         } else {
             return self.prewrites_rings && self.bursts.note(self.run.has_just_begun(), extent);
         }
         self.bursts.forget();
         false
+    }
+
+    /// In a conversation, makes ready for another payload of `extent` bytes. Returns the lines to get
+    /// again when the peer's message arrives.
+    #[inline(always)]
+    fn next_payload(&self, route: Route, extent: usize, is_crossing: bool) -> Lines {
+        let Route { mailbox, fastbox } = route;
+        // Without pre-writing, many lines are best had where the receiver has long left them.
+        let goes_far = is_crossing && extent > tuning::LONG_CROSSING_BYTES;
+        if !goes_far {
+            burst::rewind_for(&fastbox.ring, extent);
+        }
+        let Some((start, free)) = fastbox.free_in_ring(mailbox, fastbox.ring.head(), extent) else {
+            return Lines::default();
+        };
+        if self.prewrites_rings && !is_crossing {
+            free.prewrite();
+        }
+        let len = if goes_far {
+            tuning::IN_FLIGHT_BYTES
+        } else {
+            extent
+        };
+        Lines::from(*fastbox.ring_memory(mailbox).part(start, 0), len)
     }
 
     /// After a payload of which `cached` bytes went through the caches to a cell. The next cell is not
