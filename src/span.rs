@@ -18,7 +18,7 @@ pub struct SpanMut<'a>(Span<'a>);
 
 // SAFETY: a span is an address and a length, and its promise holds for the whole process.
 unsafe impl Send for Span<'_> {}
-// SAFETY: as above. The copies are opaque to the compiler, and already race with other processes.
+// SAFETY: as above. Its bytes are only copied, and already race with other processes.
 unsafe impl Sync for Span<'_> {}
 
 impl<'a> Span<'a> {

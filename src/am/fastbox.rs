@@ -110,7 +110,7 @@ impl Writer {
     /// Reads how far the receiver has come. Returns whether that frees any more slots.
     #[inline(never)]
     pub fn look_for_slots(&self, mailbox: &Mailbox) -> bool {
-        // Pairs with the release in `Receiver::drain_fastbox`.
+        // Pairs with the releases in `Receiver::drain_fastbox` and `take_inline`.
         let tail = mailbox.tails[self.index.get()].messages.load(Acquire);
         let slots = mailbox.geometry.slots as u64;
         let limit = tail.wrapping_add(slots);

@@ -224,8 +224,8 @@ fn loom_prewriting_touches_nothing_that_is_unread() {
     for len in [SMALL, LARGE] {
         model(2, ONE_FASTBOX, move |world, receiver| {
             let prepare = |talker: &Talker, id: u8| {
-                // Both a conversation and a stream.
-                if id % 4 == 0 {
+                // A conversation, and then a pair and a stream.
+                if id < 4 {
                     talker.traffic.receive();
                 }
                 (0..4).for_each(|_| _ = talker.sender.prepare());

@@ -173,7 +173,8 @@ pub const CROWDED_RING_BYTES: usize = 128 << 10;
 /// Neighbouring fastboxes start their rounds of the cells this far apart. (Zen 3)
 pub const STRIDE_CELLS: u32 = 11;
 /// Mailboxes differ in length by up to this much: at even distances, they would share few sets of the TLB. (Zen 3)
-pub const MAILBOX_PADDING_PAGES: usize = 512;
+/// It fits in the room that their alignment leaves.
+pub const MAILBOX_PADDING_BYTES: usize = 1 << 20;
 
 // Receive descriptors
 

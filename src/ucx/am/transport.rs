@@ -11,7 +11,7 @@ use super::held::Then;
 use super::state::{Am, Connection, EpState};
 use super::{one_sided, packed, receive, send};
 use crate::am::{Geometry, MAX_PAYLOAD, Receiver};
-use crate::cpu::tuning::MAILBOX_PADDING_PAGES;
+use crate::cpu::tuning::MAILBOX_PADDING_BYTES;
 use crate::error::{Error, Result};
 use crate::os::guard::Cover;
 use crate::os::host::{page_size, random};
@@ -91,7 +91,7 @@ impl Interface for Am {
             slots: settings.slots,
             large_cells: settings.cells,
         };
-        let padding = random() as usize % MAILBOX_PADDING_PAGES * page_size();
+        let padding = random() as usize % MAILBOX_PADDING_BYTES / page_size() * page_size();
         let block = local.arena.allocate(geometry.bytes() + padding)?;
         // A failed allocation would abort, so the room for those that follow is asked for first.
         let mut scratch = Vec::new();
