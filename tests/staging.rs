@@ -45,6 +45,22 @@ fn many_bytes_that_a_receiver_has_had_are_staged_only_if_it_is_near() {
 }
 
 #[test]
+fn mappable_bytes_are_staged_only_if_they_are_new_and_the_receiver_is_far() {
+    let job = |buffers, distant| {
+        let words = format!("one_way memory=allocated buffers={buffers}");
+        staging(Ucx::NEWEST, &words, distant)
+    };
+    let mapped = |job: Job| {
+        let outcome = run_quietly(job.arg(format!("size={SIZE}")).arg("count=40"));
+        outcome.bytes().memfd / SIZE
+    };
+    stages_most(job("reused", "y"));
+    assert_eq!(mapped(job("unchanged", "y")), 39);
+    assert_eq!(mapped(job("reused", "n")), 40);
+    assert_eq!(mapped(job("reused", "y").env("UCX_XPSHM_CMA", "n")), 40);
+}
+
+#[test]
 fn nothing_is_staged_where_a_setting_says_so() {
     for (name, value) in [
         ("UCX_XPSHM_STAGE", "n"),

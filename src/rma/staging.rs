@@ -43,12 +43,12 @@ pub struct Staging<'a> {
     buffer: Span<'a>,
 }
 
-/// Whether the size suits, and the key is this process's, covers the range, and offers no mapping.
+/// Whether the size suits, and the key is this process's, covers the range, and names no XPMEM segment.
 #[inline(always)]
 pub fn suits(local: &Local, key: &Key, address: u64, len: usize) -> bool {
     local.settings.stage
         && local.settings.switch_points.stages(len)
-        && !key.is_mappable()
+        && key.flags & Key::IN_SEGMENT == 0
         && key.owner == local.id
         && covers(key.start, key.len, address, len as u64)
         && !local.is_inherited()
@@ -77,7 +77,7 @@ impl Stager {
         // Copies are faster between places that are aligned alike.
         let line = CACHE_LINE as u64;
         let start = progress.written.next_multiple_of(line) + address % line;
-        key.flags |= Key::STAGED;
+        key.flags = key.flags & !Key::IN_ARENA | Key::STAGED;
         key.backing = Backing {
             id: start,
             start: address,
@@ -93,11 +93,14 @@ impl Stager {
     }
 
     /// A far receiver copies fastest what it has had before. Two copies beat that only if they are short, and
-    /// ours is made while it waits.
+    /// ours is made while it waits. They beat a mapping only if it waits, and the bytes are new.
     #[inline(always)]
-    pub fn pays_from_afar(&self, buffer: Span, offered: &Offered) -> bool {
+    pub fn pays_from_afar(&self, buffer: Span, is_mappable: bool, offered: &Offered) -> bool {
         let crossings = self.crossings.load(Relaxed);
         self.crossings.store(crossings.saturating_sub(1), Relaxed);
+        if is_mappable {
+            return crossings == 0 && offered.is_new(buffer);
+        }
         offered.is_new(buffer) || crossings == 0 && buffer.len() <= tuning::RESTAGED_BYTES
     }
 
@@ -183,10 +186,23 @@ mod tests {
     #[test]
     fn known_bytes_go_afar_only_if_they_are_few_and_go_one_way() {
         let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 18]);
-        let pays = |len| stager.pays_from_afar(Span::of(&bytes[..len]), &offered);
+        let pays = |len| stager.pays_from_afar(Span::of(&bytes[..len]), false, &offered);
         assert_eq!([1 << 18, 1 << 18, 1 << 16].map(pays), [true, false, true]);
         stager.note_fetch(1, true);
         assert!(!(0..tuning::CROSSING_OFFERS).any(|_| pays(1 << 16)) && pays(1 << 16));
+    }
+
+    #[test]
+    fn mappable_bytes_go_afar_only_if_they_are_new_and_go_one_way() {
+        let (stager, offered) = (Stager::default(), Offered::default());
+        let mut bytes = vec![0; 1 << 16];
+        let mut pays = |byte| {
+            bytes.fill(byte);
+            stager.pays_from_afar(Span::of(&bytes), true, &offered)
+        };
+        assert_eq!([1, 1, 2].map(&mut pays), [true, false, true]);
+        stager.note_fetch(1, true);
+        assert!(!pays(3));
     }
 
     #[test]

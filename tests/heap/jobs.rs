@@ -5,8 +5,14 @@ use std::path::Path;
 use crate::XPSHM;
 use crate::support::{Fixture, Job, Mpi, Outcome, each};
 
+/// For a far receiver, a message may be staged in place of being mapped.
+fn run_with_heap(job: Job) -> Job {
+    job.env("UCX_XPSHM_DISTANT", "n")
+        .args(["run", "--heap", "--"])
+}
+
 fn with_heap(mpi: Mpi) -> Job {
-    mpi.launch_over_ucx(2).args([XPSHM, "run", "--heap", "--"])
+    run_with_heap(mpi.launch_over_ucx(2).arg(XPSHM))
 }
 
 #[track_caller]
@@ -40,7 +46,7 @@ fn cxx_over_each_allocator() {
 fn fortran_allocate_with_the_command_before_the_launcher() {
     let program = Fixture::new("heap_mpi_fortran", &["heap_mpi.f90"]);
     let program = program.compiler("mpif90.openmpi".into()).build();
-    let job = Mpi::OpenMpi.permit(Job::new(XPSHM).args(["run", "--heap", "--"]));
+    let job = Mpi::OpenMpi.permit(run_with_heap(Job::new(XPSHM)));
     let job = job.arg(Mpi::OpenMpi.mpirun()).args(["-n", "2"]);
     assert_mapped(&job.arg(program).run());
 }
@@ -49,7 +55,7 @@ fn fortran_allocate_with_the_command_before_the_launcher() {
 fn blocking_sends_of_middle_size_are_mapped() {
     each([Mpi::OpenMpi, Mpi::CondaOpenMpi], |&mpi| {
         let program = mpi.build(Fixture::new("mpi_ending", &["mpi_ending.c"]));
-        let job = mpi.permit(Job::new(XPSHM).args(["run", "--heap", "--"]));
+        let job = mpi.permit(run_with_heap(Job::new(XPSHM)));
         let job = job.arg(mpi.mpirun()).args(["-n", "2"]).arg(program);
         let outcome = job.args(["65536", "20", "finalize"]).run();
         assert_eq!(outcome.bytes().memfd, 20 << 16, "{outcome}");

@@ -35,7 +35,12 @@ pub unsafe fn send_request(
         // SAFETY: by the contract. A key of ours covers it, so it is host memory.
         && let buffer = unsafe { Span::new(offer.address as *const u8, offer.len) }
         && let Some(is_far) = sender.is_far()
-        && (!is_far || context.stager.pays_from_afar(buffer, &ep.state.offered))
+        && match is_far {
+            true => (context.stager).pays_from_afar(buffer, key.is_mappable(), &ep.state.offered),
+            false => !key.is_mappable(),
+        }
+        // The copy takes the mapping's place in the key, so a receiver that misses it needs the system call.
+        && (!key.is_mappable() || peer.cma().is_ok())
         // A congested receiver is far behind.
         && !sender.is_congested()
         && let Some(changed) = [0; REQUEST_BYTES].get_mut(..request.len())
