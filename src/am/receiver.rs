@@ -16,7 +16,7 @@ use super::policy::prefetch::{self, Prefetcher};
 use super::policy::traffic::TrafficPattern;
 use super::sleep::Sleeper;
 use super::{cells, ring};
-use crate::cpu::tuning::{BATCH_MESSAGES, DEAD_SEARCH_INTERVAL, READ_AHEAD_MESSAGES};
+use crate::cpu::tuning::{self, BATCH_MESSAGES, DEAD_SEARCH_INTERVAL, READ_AHEAD_MESSAGES};
 use crate::peer::owner::OwnerId;
 use crate::shm::mapping::Mapping;
 use crate::span::{Span, SpanMut};
@@ -86,7 +86,7 @@ impl Receiver {
         let receiver = Self {
             traffic: TrafficPattern::default(),
             polling: Polling::default(),
-            prefetcher: Prefetcher::default(),
+            prefetcher: Prefetcher::new(tuning::prewrites_rings()),
             fifo: Consumer::new(&mailbox, start),
             open: Cell::new(0),
             tails: std::array::from_fn(|_| Cell::new(start)),

@@ -16,13 +16,21 @@ use crate::cpu::tuning::{
 use crate::cpu::{CACHE_LINE, copy};
 use crate::span::Span;
 
-#[derive(Default)]
 pub struct Prefetcher {
     /// Where the next payload is expected. It is polled along with the slot, so both come at once.
     expected: Cell<Lines>,
+    /// A sender that pre-writes no payloads is so little ahead that we would take lines from it.
+    reads_ahead: bool,
 }
 
 impl Prefetcher {
+    pub fn new(senders_prewrite: bool) -> Self {
+        Self {
+            expected: Cell::default(),
+            reads_ahead: senders_prewrite,
+        }
+    }
+
     #[inline(always)]
     pub fn while_polling(&self) {
         self.expected.get().read();
@@ -75,8 +83,10 @@ impl Prefetcher {
             }
             Some(slot) if len <= STREAM_PREFETCH_BYTES => {
                 this.read();
-                Lines::at(slot, 0).read();
-                next.read();
+                if self.reads_ahead {
+                    Lines::at(slot, 0).read();
+                    next.read();
+                }
             }
             Some(_) => {}
         }

@@ -215,6 +215,10 @@ impl Prewriter {
 
     #[inline(never)]
     fn prewrite_batch(&self, route: Route, inline: usize, extent: usize) {
+        // Where payloads are not worth it, neither is the slot of a message of several lines.
+        if !self.prewrites_rings && (extent > 0 || 8 + inline > CACHE_LINE) {
+            return;
+        }
         let Route { mailbox, fastbox } = route;
         if fastbox.slots_at_hand() < PREWRITE_MESSAGES {
             fastbox.look_for_slots(mailbox);
