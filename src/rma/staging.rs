@@ -43,12 +43,13 @@ pub struct Staging<'a> {
     buffer: Span<'a>,
 }
 
-/// Whether the size suits, and the key is this process's, covers the range, and names no XPMEM segment.
+/// Whether the size suits, and the key is this process's, covers the range, and can do without its mapping.
 #[inline(always)]
 pub fn suits(local: &Local, key: &Key, address: u64, len: usize) -> bool {
     local.settings.stage
         && local.settings.switch_points.stages(len)
-        && key.flags & Key::IN_SEGMENT == 0
+        // Peers may shun the system call on a process that uses XPMEM.
+        && (!key.is_mappable() || local.xpmem.is_none())
         && key.owner == local.id
         && covers(key.start, key.len, address, len as u64)
         && !local.is_inherited()
