@@ -1,7 +1,14 @@
 //! Prefetching cache lines by their address alone. That never faults, so they may since have been unmapped.
 
+use crate::am::format::Envelope;
 use crate::cpu::{self, CACHE_LINE};
 use crate::span::Span;
+
+/// Whether `len` bytes in a slot, after its envelope, reach past its first line.
+#[inline(always)]
+pub fn takes_second_line(len: usize) -> bool {
+    size_of::<Envelope>() + len > CACHE_LINE
+}
 
 #[derive(Clone, Copy, Default)]
 pub struct Lines {

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use super::lines::Lines;
+use super::lines::{Lines, takes_second_line};
 use super::polling::is_fragment;
 use super::traffic::TrafficPattern;
 use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
@@ -45,7 +45,7 @@ impl Prefetcher {
     #[inline(always)]
     pub fn for_slot<'a>(&self, slot: &Slot, next: impl Fn() -> &'a Slot, len: usize) {
         let mut expected = Lines::default();
-        if 8 + len > CACHE_LINE {
+        if takes_second_line(len) {
             Lines::at(slot, CACHE_LINE).read();
             expected = Lines::at(next(), CACHE_LINE);
         }
@@ -133,7 +133,7 @@ pub fn second_of_pair(mailbox: &Mailbox, fastbox: usize, count: u64, first: Enve
     let (slot, len) = (mailbox.slot(fastbox, count.wrapping_add(1)), first.len());
     Lines::at(slot, 0).read();
     match first.place() {
-        Place::Inline if 8 + len > CACHE_LINE => Lines::at(slot, CACHE_LINE).read(),
+        Place::Inline if takes_second_line(len) => Lines::at(slot, CACHE_LINE).read(),
         Place::Ring if fastbox < RINGS && len <= IN_FLIGHT_BYTES => {
             let mut payload = Lines::from(*mailbox.ring(fastbox), len);
             payload.start += ring::end_of(first.ring_offset(), len);
@@ -148,7 +148,7 @@ pub fn second_of_pair(mailbox: &Mailbox, fastbox: usize, count: u64, first: Enve
 pub fn in_backlog(mailbox: &Mailbox, position: u64, len: usize) {
     let slot = mailbox.fifo_slot(position.wrapping_add(READ_AHEAD_MESSAGES));
     Lines::at(slot, 0).read();
-    if 8 + len > CACHE_LINE {
+    if takes_second_line(len) {
         Lines::at(slot, CACHE_LINE).read();
     }
 }

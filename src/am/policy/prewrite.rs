@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::burst::{self, BurstPredictor};
 use super::distance::Distance;
-use super::lines::Lines;
+use super::lines::{Lines, takes_second_line};
 use super::traffic::{Run, TrafficPattern};
 use crate::am::fastbox::Writer;
 use crate::am::format::{MAX_INLINE, Mailbox, RETURNED, RINGS};
@@ -189,7 +189,7 @@ impl Prewriter {
     ) {
         let lines = |ahead| {
             let slot = mailbox.fifo_slot(position.wrapping_add(ahead));
-            let rest = (8 + inline > CACHE_LINE).then(|| Lines::at(slot, CACHE_LINE));
+            let rest = takes_second_line(inline).then(|| Lines::at(slot, CACHE_LINE));
             [Lines::at(slot, 0), rest.unwrap_or_default()]
         };
         if traffic.send(&self.run) {
@@ -216,7 +216,7 @@ impl Prewriter {
     #[inline(never)]
     fn prewrite_batch(&self, route: Route, inline: usize, extent: usize) {
         // Where payloads are not worth it, neither is the slot of a message of several lines.
-        if !self.prewrites_rings && (extent > 0 || 8 + inline > CACHE_LINE) {
+        if !self.prewrites_rings && (extent > 0 || takes_second_line(inline)) {
             return;
         }
         let Route { mailbox, fastbox } = route;
@@ -282,7 +282,7 @@ fn expect_reply(route: Route, run: &Run, traffic: &TrafficPattern, inline: usize
         traffic.delay.note_crossing();
         prewrite_slot(route, 1, inline);
     }
-    let rest = if 8 + inline > CACHE_LINE {
+    let rest = if takes_second_line(inline) {
         Lines::at(slot, CACHE_LINE)
     } else {
         payload
@@ -293,7 +293,7 @@ fn expect_reply(route: Route, run: &Run, traffic: &TrafficPattern, inline: usize
 /// Gets the lines that `len` bytes would take in a slot.
 #[inline(always)]
 fn prewrite_slot(Route { mailbox, fastbox }: Route, ahead: u64, len: usize) {
-    if 8 + len > CACHE_LINE {
+    if takes_second_line(len) {
         fastbox
             .free_slot(mailbox, ahead, MAX_INLINE)
             .into_iter()
