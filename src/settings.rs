@@ -60,6 +60,8 @@ pub struct Settings {
     pub heap: bool,
     /// The shared heap's budget in bytes, a multiple of 2 MiB.
     pub heap_max: usize,
+    /// Whether Open MPI's blocking sends from the heap may take a rendezvous early.
+    pub heap_rendezvous: bool,
 }
 
 /// One setting.
@@ -160,6 +162,8 @@ settings! {
         heap_max from |text| size_within(text, 4 << 20, 1 << 40).map(|n| n.next_multiple_of(2 << 20)),
         "a size from 4m to 1t, such as 256m, 256MB or 4g",
         "The most bytes in a process's shared heap, and so the most that a fork copies.";
+    "HEAP_RENDEZVOUS" = "n", heap_rendezvous from flag, YES_OR_NO,
+        "From 32 KiB, let Open MPI's blocking sends from the shared heap wait for their receives.";
 }
 
 impl Setting {
@@ -256,6 +260,7 @@ impl Default for Settings {
             distant: None,
             heap: false,
             heap_max: 0,
+            heap_rendezvous: false,
         };
         for setting in ALL {
             (setting.store)(&mut settings, setting.default).expect("defaults are valid");

@@ -200,6 +200,8 @@ pub const REUSE_TRUSTED_BYTES: usize = 1 << 20;
 pub const SHIFTED_GET_BYTES: (usize, usize) = (4 << 10, 128 << 10);
 /// A mapped transfer is shared from this many times `UCX_XPSHM_COOPERATE_MIN`. (Zen 4)
 pub const MAPPED_SHARING_FACTOR: usize = 4;
+/// From here one mapped copy beats the queue for a blocking send: of bytes that the peer has had, and of any. (Zen 5)
+pub const MAPPED_BLOCKING_SEND_BYTES: [usize; 2] = [32 << 10, 80 << 10];
 /// Up to here a shared transfer is two halves: a system call costs as much as copying 10 KiB. (Zen 4)
 pub const HALVES_BYTES: usize = 1 << 20;
 /// The smallest and largest later chunk. The largest is how long one end can hold up the other. (Zen 4)

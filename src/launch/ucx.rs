@@ -16,9 +16,9 @@ const DEFAULT_ALLOC_PRIO: &str = "md:sysv,md:posix,huge,thp,md:*,mmap,heap";
 /// When it is loaded, UCX takes SIGHUP and the signals of a crash from the program's handlers.
 const KEEP_SIGNALS: [(&str, &str); 2] = [("UCX_DEBUG_SIGNO", "0"), ("UCX_HANDLE_ERRORS", "none")];
 
-/// UCX keeps blocking sends eager up to 256 KiB, and one mapped copy wins from here. Open MPI's own layer
-/// buffers no more, even over TCP, so no program that ran on it can hang for this.
-const EARLY_RENDEZVOUS: (&str, &str) = ("UCX_RNDV_SEND_NBR_THRESH", "64k");
+/// Within a node, Open MPI's own layer buffers only 4 KiB, so no program that ran on it can hang for this.
+const EARLY_RENDEZVOUS: (&str, &str) = ("UCX_XPSHM_HEAP_RENDEZVOUS", "y");
+const OWN_RENDEZVOUS: &str = "UCX_RNDV_SEND_NBR_THRESH";
 
 /// UCX's settings, as the ranks of a job will see them.
 pub struct Config<'a> {
@@ -133,14 +133,16 @@ impl<'a> Config<'a> {
         let short_of_ids = node::is_short_of_sysv_ids().then_some(("UCX_TLS", "^sysv"));
         // A UCX that is loaded has read these already, and would warn that they went unused.
         let signals = loaded_ucx().is_none().then_some(KEEP_SIGNALS);
+        let is_unset = |name| self.job.variable(name).is_none() && self.conf.get(name).is_none();
         // With such a card the job would have used UCX, and may count on its buffering.
-        let early = (self.settings.heap && !node::has_mellanox_card()).then_some(EARLY_RENDEZVOUS);
+        let early = (self.settings.heap && is_unset(OWN_RENDEZVOUS) && !node::has_mellanox_card())
+            .then_some(EARLY_RENDEZVOUS);
         (signals
             .into_iter()
             .flatten()
             .chain(short_of_ids)
             .chain(early))
-        .filter(|(name, _)| self.job.variable(name).is_none() && self.conf.get(name).is_none())
+        .filter(|(name, _)| is_unset(name))
         .map(|(name, value)| (name, value.into()))
         .collect()
     }

@@ -9,6 +9,7 @@ pub mod guard;
 pub mod heap_library;
 pub mod host;
 pub mod huge_pages;
+pub mod imports;
 pub mod limits;
 pub mod membarrier;
 pub mod pages;

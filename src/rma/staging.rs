@@ -140,13 +140,19 @@ impl Offered {
     /// Notes a buffer of at least 32 bytes. Returns whether it looks unlike those.
     #[inline(always)]
     pub fn is_new(&self, buffer: Span) -> bool {
+        self.is_new_to(0, buffer)
+    }
+
+    /// The same, where several peers share the list.
+    #[inline(always)]
+    pub fn is_new_to(&self, peer: u64, buffer: Span) -> bool {
         let mut sample = [0; 16];
         copy(
             SpanMut::of(&mut sample),
             buffer.part(buffer.len() / 8 * 3, 16),
         );
         let sample = u128::from_ne_bytes(sample);
-        let hash = mix(mix(buffer.address() ^ sample as u64) ^ (sample >> 64) as u64) as u32;
+        let hash = mix(mix(buffer.address() ^ sample as u64) ^ (sample >> 64) as u64 ^ peer) as u32;
         let mut known = self.0.get();
         let is_new = !known.contains(&hash);
         if is_new {

@@ -1,6 +1,8 @@
 //! Gives the shared heap its memory: one allocation, which peers map whole.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use nix::sys::resource::Resource;
 
 use crate::os::heap_library::HeapLibrary;
@@ -10,6 +12,15 @@ use crate::settings::conf::Conf;
 
 /// A limited address space must have room for the heaps of so many peers.
 const PEERS: u64 = 256;
+
+static BASE: AtomicUsize = AtomicUsize::new(0);
+static LEN: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether an address lies in the heap that was started last. It is only a hint.
+#[inline]
+pub fn holds(address: usize) -> bool {
+    address.wrapping_sub(BASE.load(Relaxed)) < LEN.load(Relaxed)
+}
 
 /// Returns the library once it serves, or why it does not.
 pub fn start(context: &Context) -> Result<HeapLibrary, &'static str> {
@@ -34,6 +45,8 @@ pub fn start(context: &Context) -> Result<HeapLibrary, &'static str> {
     if !unsafe { library.start(allocation.span()) } {
         return Err(library.declined().unwrap_or("it refused its memory"));
     }
+    BASE.store(allocation.span().as_ptr() as usize, Relaxed);
+    LEN.store(len, Relaxed);
     allocation.keep_for_good();
     Ok(library)
 }

@@ -12,6 +12,7 @@
 pub mod abi;
 mod am;
 mod base;
+mod blocking_sends;
 mod calls;
 mod config;
 mod fallback;

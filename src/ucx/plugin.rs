@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::abi::Status;
 use super::abi::libuct::Libuct;
 use super::neighbours::Neighbours;
-use super::{config, fallback};
+use super::{blocking_sends, config, fallback};
 use crate::cpu::tuning::SwitchPoints;
 use crate::error::Error;
 use crate::os::{host, limits};
@@ -119,6 +119,10 @@ impl Plugin {
         })?;
         if self.neighbours().admit_us && !self.neighbours().stage_for_gpu {
             fallback::shrink_pools(&self.libuct);
+        }
+        let settings = &runtime.local().settings;
+        if settings.heap && settings.heap_rendezvous {
+            blocking_sends::intercept(self.libuct.library, &settings.name);
         }
         Ok(runtime)
     }

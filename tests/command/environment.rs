@@ -148,17 +148,18 @@ fn keeps_the_users_open_mpi_parameters() {
 }
 
 #[test]
-fn lowers_the_blocking_threshold_only_for_a_heap_in_a_job_that_would_not_have_used_ucx() {
-    const NAME: &str = "UCX_RNDV_SEND_NBR_THRESH";
+fn hastens_blocking_rendezvous_only_for_a_heap_in_a_job_that_would_not_have_used_ucx() {
+    const NAME: &str = "UCX_XPSHM_HEAP_RENDEZVOUS";
     const HEAP: (&str, &str) = ("UCX_XPSHM_HEAP", "y");
     let user = User::new();
-    let threshold = |given: &[_]| under_run(&user, given).remove(NAME);
-    assert_eq!(threshold(&[HEAP]).as_deref(), Some("64k"));
-    assert_eq!(threshold(&[HEAP, (NAME, "1m")]).as_deref(), Some("1m"));
-    assert_eq!(threshold(&[]), None);
-    assert_eq!(threshold(&[HEAP, ("OMPI_MCA_pml", "ucx")]), None);
-    user.write("ucx.conf", &format!("{NAME}=1m\n"));
-    assert_eq!(threshold(&[HEAP]), None);
+    let early = |given: &[_]| under_run(&user, given).remove(NAME);
+    assert_eq!(early(&[HEAP]).as_deref(), Some("y"));
+    assert_eq!(early(&[HEAP, (NAME, "n")]).as_deref(), Some("n"));
+    assert_eq!(early(&[]), None);
+    assert_eq!(early(&[HEAP, ("OMPI_MCA_pml", "ucx")]), None);
+    assert_eq!(early(&[HEAP, ("UCX_RNDV_SEND_NBR_THRESH", "1m")]), None);
+    user.write("ucx.conf", &format!("{NAME}=n\n"));
+    assert_eq!(early(&[HEAP]), None);
 }
 
 #[test]

@@ -51,14 +51,50 @@ fn fortran_allocate_with_the_command_before_the_launcher() {
     assert_mapped(&job.arg(program).run());
 }
 
+fn blocking_sends(mpi: Mpi, job: Job, kind: &str, size: u64, order: &str) -> Outcome {
+    let program = mpi.build(Fixture::new("heap_sends", &["heap_sends.c"]));
+    let job = mpi.permit(run_with_heap(job.env("UCX_XPSHM_SWITCH_POINTS", "zen")));
+    let job = job.arg(mpi.mpirun()).args(["-n", "2"]).arg(program);
+    job.args([kind, &size.to_string(), order]).run()
+}
+
 #[test]
-fn blocking_sends_of_middle_size_are_mapped() {
-    each([Mpi::OpenMpi, Mpi::CondaOpenMpi], |&mpi| {
-        let program = mpi.build(Fixture::new("mpi_ending", &["mpi_ending.c"]));
-        let job = mpi.permit(run_with_heap(Job::new(XPSHM)));
-        let job = job.arg(mpi.mpirun()).args(["-n", "2"]).arg(program);
-        let outcome = job.args(["65536", "20", "finalize"]).run();
-        assert_eq!(outcome.bytes().memfd, 20 << 16, "{outcome}");
+fn blocking_sends_of_middle_size_are_mapped_where_that_pays() {
+    let rows = [
+        (Mpi::CondaOpenMpi, "same", 32 << 10, 4),
+        (Mpi::CondaOpenMpi, "fresh", 64 << 10, 0),
+        (Mpi::CondaOpenMpi, "fresh", 80 << 10, 5),
+        (Mpi::OpenMpi, "fresh", 80 << 10, 5),
+    ];
+    each(rows, |&(mpi, kind, size, mapped)| {
+        let outcome = blocking_sends(mpi, Job::new(XPSHM), kind, size, "prompt");
+        assert_eq!(outcome.bytes().memfd, mapped * size, "{outcome}");
+    });
+}
+
+#[test]
+fn other_blocking_sends_stay_buffered() {
+    let chosen = [
+        ("OMPI_MCA_pml", "ucx"),
+        ("OMPI_MCA_pml_ucx_tls", "any"),
+        ("OMPI_MCA_pml_ucx_devices", "any"),
+    ];
+    let early = [&chosen[..], &[("UCX_XPSHM_HEAP_RENDEZVOUS", "y")]].concat();
+    let rows = [
+        (Mpi::CondaOpenMpi, "static", 128 << 10, &[][..]),
+        (Mpi::CondaOpenMpi, "vector", 128 << 10, &[]),
+        (Mpi::CondaOpenMpi, "self", 128 << 10, &[]),
+        (Mpi::CondaOpenMpi, "same", 128 << 10, &chosen),
+        (Mpi::CondaOpenMpi, "foreign", 128 << 10, &early),
+        (Mpi::OpenMpi, "static", 128 << 10, &[]),
+        (Mpi::OpenMpi, "vector", 128 << 10, &[]),
+        (Mpi::OpenMpi, "foreign", 64 << 10, &early),
+    ];
+    each(rows, |&(mpi, kind, size, settings)| {
+        let job = Job::new(XPSHM).envs(settings.iter().copied());
+        let outcome = blocking_sends(mpi, job, kind, size, "late");
+        let is_ours = !["self", "foreign"].contains(&kind);
+        assert_eq!(outcome.bytes().queue >= 5 * size, is_ours, "{outcome}");
     });
 }
 

@@ -4,11 +4,11 @@
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::extents::Run;
 use crate::huge::{self, HUGE_PAGE, Policy};
+use crate::lock::{Guard, Lock};
 use crate::next::Address;
 use crate::pages::{Pages, errno, set_errno};
 use crate::space::Space;
@@ -38,7 +38,7 @@ pub static STATS: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
 pub struct Heap {
     pub pages: Pages,
     /// Never held across a call that may allocate, and never taken in a forked child.
-    state: Mutex<State>,
+    state: Lock<State>,
     /// The thread that is forking, or 0. New blocks are then better off in memory that the kernel
     /// copies.
     pub forker: AtomicUsize,
@@ -99,7 +99,7 @@ impl Heap {
         LEN.store(pages.len, Relaxed);
         let heap = Self {
             pages,
-            state: Mutex::new(State {
+            state: Lock::new(State {
                 space,
                 serving: true,
                 largest,
@@ -112,24 +112,20 @@ impl Heap {
         Some(())
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Whether it is stopped, and has no block.
     pub fn is_retired(&self) -> bool {
-        let state = self.lock();
+        let state = self.state.lock();
         !state.serving && self.pages.bytes(state.space.free_pages()) == self.pages.len
     }
 
     pub fn resume(&self) {
-        self.lock().serving = true;
+        self.state.lock().serving = true;
     }
 
     /// With `all_touched`, any free page may have memory.
     pub fn stop(&self, all_touched: bool) {
         if !self.pages.is_private() {
-            let mut state = self.lock();
+            let mut state = self.state.lock();
             state.serving = false;
             if all_touched {
                 state.space.cache_all();
@@ -139,11 +135,11 @@ impl Heap {
     }
 
     /// The lock, if a block of `size` may be served now.
-    fn admit(&self, size: usize) -> Option<MutexGuard<'_, State>> {
+    fn admit(&self, size: usize) -> Option<Guard<'_, State>> {
         if self.pages.is_private() || self.forker.load(Relaxed) != 0 {
             return None;
         }
-        Some(self.lock()).filter(|state| state.serving && size <= state.largest)
+        Some(self.state.lock()).filter(|state| state.serving && size <= state.largest)
     }
 
     fn allocate(&self, size: usize, align: usize, zeroed: bool) -> Option<Address> {
@@ -250,7 +246,7 @@ impl Heap {
         if self.pages.is_private() {
             self.pages.empty(&run);
         } else {
-            let mut state = self.lock();
+            let mut state = self.state.lock();
             state.space.give(run);
             self.trim(state);
         }
@@ -258,7 +254,7 @@ impl Heap {
     }
 
     /// Gives back to the system what the cache may not keep.
-    fn trim<'a>(&'a self, mut state: MutexGuard<'a, State>) {
+    fn trim<'a>(&'a self, mut state: Guard<'a, State>) {
         loop {
             let all = !state.serving;
             let Some(run) = state.space.evict(all) else {
@@ -267,7 +263,7 @@ impl Heap {
             *state.churn() += self.pages.bytes(run.len());
             drop(state);
             self.pages.release(&run);
-            state = self.lock();
+            state = self.state.lock();
             state.space.give_empty(run);
         }
     }

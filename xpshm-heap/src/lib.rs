@@ -9,6 +9,7 @@ mod extents;
 mod fork;
 mod heap;
 mod huge;
+mod lock;
 mod next;
 mod pages;
 mod space;

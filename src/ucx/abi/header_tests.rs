@@ -17,6 +17,7 @@ mod real;
 
 const PUBLIC: &[&str] = &[
     "uct/api/uct.h",
+    "ucp/api/ucp.h",
     "uct/api/version.h",
     "ucs/config/parser.h",
     "ucs/type/class.h",
@@ -119,6 +120,20 @@ fn claim_public(claims: &mut Claims, release: &Release) {
     claims.holds(format!("UCT_INVALID_RKEY == {}UL", flags::UCT_INVALID_RKEY));
     for (index, name) in declared_iface_ops().enumerate() {
         claims.offset("uct_iface_ops_t", name, index * size_of::<Function>());
+    }
+
+    fields!(claims, ucp::RequestParams, "ucp_request_param_t": op_attr_mask, flags, request, cb, datatype);
+    fields!(claims, ucp::EpAttr, "ucp_ep_attr_t": field_mask,
+        entries = "transports.entries" @ 14, num_entries = "transports.num_entries" @ 14, entry_size = "transports.entry_size" @ 14);
+    macro_rules! constants {
+        ($($name:ident),+) => {$(claims.holds(format!("{} == {}", stringify!($name), ucp::$name));)+};
+    }
+    constants!(UCP_OP_ATTR_FIELD_REQUEST, UCP_OP_ATTR_FIELD_DATATYPE, UCP_OP_ATTR_FLAG_FAST_CMPL, UCP_OP_ATTR_FLAG_MULTI_SEND);
+    constants!(UCP_DATATYPE_CLASS_MASK, UCP_DATATYPE_SHIFT);
+    claims.holds("UCP_DATATYPE_CONTIG == 0".into());
+    if release.minor >= 14 {
+        constants!(UCP_EP_ATTR_FIELD_TRANSPORTS);
+        claims.offset("ucp_transport_entry_t", "transport_name", 0);
     }
 
     // The words that `config::table` writes for each setting.

@@ -57,6 +57,16 @@ impl Library {
         NonNull::new(handle).map(Self)
     }
 
+    /// What is added to the addresses in its file.
+    pub fn base(self) -> Option<usize> {
+        let mut link_map = std::ptr::null::<usize>();
+        // SAFETY: the handle is open, and a `link_map` starts with that number.
+        unsafe {
+            let answer = (&raw mut link_map).cast();
+            (libc::dlinfo(self.0.as_ptr(), libc::RTLD_DI_LINKMAP, answer) == 0).then(|| *link_map)
+        }
+    }
+
     /// Looks in the library, and in those that it needs.
     pub fn symbol(self, name: &CStr) -> Option<*mut c_void> {
         look_up(self.0.as_ptr(), name)
@@ -142,6 +152,12 @@ impl Library {
 
 pub fn has_mpi() -> bool {
     loaded("libmpi").chain(loaded("libmpich")).next().is_some()
+}
+
+/// The loaded libraries that may hold Open MPI's pml/ucx.
+pub fn open_mpi() -> impl Iterator<Item = Library> {
+    let is_open_mpi = |library: &Library| library.symbol(c"ompi_mpi_comm_world").is_some();
+    loaded("mca_pml_ucx").chain(loaded("libmpi").filter(is_open_mpi))
 }
 
 /// The first definition in the process's global scope.

@@ -14,6 +14,7 @@ pub mod release;
 mod signs;
 mod status;
 mod types;
+pub mod ucp;
 
 pub use fields::Fields;
 pub use ops::*;
