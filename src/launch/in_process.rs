@@ -9,6 +9,7 @@ use crate::boundary::{self, catch};
 use super::forward::{self, OPEN_MPI_4_LIST};
 use super::job::{self, CONFINED, Job, STEERED, text_of};
 use super::plan::{Plan, QUIET};
+use super::ucx::EARLY_RENDEZVOUS;
 use crate::rank;
 
 /// Makes in this process's environment the choices that `xpshm run` would: Open MPI prefers UCX,
@@ -73,6 +74,11 @@ unsafe fn look_again() {
         if let Some(cause) = job.confined().filter(|_| text_of(CONFINED).is_none()) {
             // SAFETY: the caller's promise.
             unsafe { env::set_var(CONFINED, cause) };
+        }
+        let (early, _) = EARLY_RENDEZVOUS;
+        if !plan.variables.contains_key(early) && job::steered().iter().any(|ours| ours == early) {
+            // SAFETY: the caller's promise. It stays set, as the launcher may have been told to pass it on.
+            unsafe { env::set_var(early, "n") };
         }
         return;
     }

@@ -54,6 +54,13 @@ impl<'a> Parameters<'a> {
             .or_else(|| self.in_sites_file.get(name).cloned())
             .filter(|value| !value.is_empty())
     }
+
+    /// Whether a framework may use the component that has these names.
+    pub fn allows(&self, framework: &str, names: &[&str]) -> bool {
+        let list = self.get(framework).unwrap_or_else(|| "^".into());
+        let mut named = list.trim_start_matches('^').split(',');
+        list.starts_with('^') != named.any(|it| names.contains(&it))
+    }
 }
 
 fn sites_file(job: &Job) -> Option<PathBuf> {

@@ -32,6 +32,8 @@ pub(super) struct Steering {
     pub transports: Option<(String, String)>,
     /// Parameters and their values, which a rank may have to take back.
     pub choices: Vec<(&'static str, String)>,
+    /// Whether the job's own layer would have buffered longer sends than it does by default.
+    pub buffers_more: bool,
 }
 
 /// How to steer `job` to the plugin, or why it must be left alone.
@@ -40,6 +42,7 @@ pub(super) fn steering(job: &Job, ucx: &Config) -> Result<Steering, LeftOut> {
     let mut steering = Steering {
         transports: transports(&parameters, &ucx.settings.name)?,
         choices: Vec::new(),
+        buffers_more: buffers_more(&parameters),
     };
     let pml = parameters.get("pml").unwrap_or_else(|| "^".into());
     let chosen = || LeftOut::new(format!("Open MPI is set to pml = {pml}"), INSIST);
@@ -133,16 +136,15 @@ fn needs_own_layer(job: &Job, parameters: &Parameters, ucx: &Config) -> Option<L
     })
 }
 
+fn buffers_more(parameters: &Parameters) -> bool {
+    let has_limit = |btl| parameters.get(&format!("btl_{btl}_eager_limit")).is_some();
+    !parameters.allows("btl", &["vader", "sm"])
+        || ["vader", "sm", "tcp", "self"].into_iter().any(has_limit)
+}
+
 /// Open MPI 4 turns to it where it has neither osc/ucx nor shared memory for osc/rdma.
 fn needs_osc_pt2pt(job: &Job, parameters: &Parameters) -> bool {
-    let allows = |framework, component| {
-        let list = parameters.get(framework).unwrap_or_else(|| "^".into());
-        list.starts_with('^')
-            != list
-                .trim_start_matches('^')
-                .split(',')
-                .any(|it| it == component)
-    };
+    let allows = |framework, component| parameters.allows(framework, &[component]);
     let has_rdma = job.has_one_node() && allows("osc", "rdma") && allows("btl", "vader");
     job.is_under_open_mpi_4() && allows("osc", "pt2pt") && !allows("osc", "ucx") && !has_rdma
 }

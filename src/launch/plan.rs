@@ -45,7 +45,9 @@ impl Plan {
         match open_mpi::steering(job, &config) {
             Ok(mut steering) => {
                 if !steering.choices.is_empty() {
-                    steering.choices.extend(config.for_steered_job());
+                    steering
+                        .choices
+                        .extend(config.for_steered_job(steering.buffers_more));
                 }
                 let entries = steering.choices.iter();
                 let list: Vec<String> =

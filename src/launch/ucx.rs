@@ -16,8 +16,8 @@ const DEFAULT_ALLOC_PRIO: &str = "md:sysv,md:posix,huge,thp,md:*,mmap,heap";
 /// When it is loaded, UCX takes SIGHUP and the signals of a crash from the program's handlers.
 const KEEP_SIGNALS: [(&str, &str); 2] = [("UCX_DEBUG_SIGNO", "0"), ("UCX_HANDLE_ERRORS", "none")];
 
-/// Within a node, Open MPI's own layer buffers only 4 KiB, so no program that ran on it can hang for this.
-const EARLY_RENDEZVOUS: (&str, &str) = ("UCX_XPSHM_HEAP_RENDEZVOUS", "y");
+/// By default, Open MPI's own layer buffers none of those sends, so no program that ran on it can hang for this.
+pub(super) const EARLY_RENDEZVOUS: (&str, &str) = ("UCX_XPSHM_HEAP_RENDEZVOUS", "y");
 const OWN_RENDEZVOUS: &str = "UCX_RNDV_SEND_NBR_THRESH";
 
 /// UCX's settings, as the ranks of a job will see them.
@@ -129,14 +129,15 @@ impl<'a> Config<'a> {
     }
 
     /// UCX's settings for a job that would not have used it.
-    pub(super) fn for_steered_job(&self) -> Vec<(&'static str, String)> {
+    pub(super) fn for_steered_job(&self, buffers_more: bool) -> Vec<(&'static str, String)> {
         let short_of_ids = node::is_short_of_sysv_ids().then_some(("UCX_TLS", "^sysv"));
         // A UCX that is loaded has read these already, and would warn that they went unused.
         let signals = loaded_ucx().is_none().then_some(KEEP_SIGNALS);
         let is_unset = |name| self.job.variable(name).is_none() && self.conf.get(name).is_none();
-        // With such a card the job would have used UCX, and may count on its buffering.
-        let early = (self.settings.heap && is_unset(OWN_RENDEZVOUS) && !node::has_mellanox_card())
-            .then_some(EARLY_RENDEZVOUS);
+        // With such a card the job would have used UCX.
+        let counts_on_buffering =
+            || buffers_more || !is_unset(OWN_RENDEZVOUS) || node::has_mellanox_card();
+        let early = (self.settings.heap && !counts_on_buffering()).then_some(EARLY_RENDEZVOUS);
         (signals
             .into_iter()
             .flatten()

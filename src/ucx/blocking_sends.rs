@@ -22,8 +22,13 @@ use crate::span::Span;
 const SEND: &CStr = c"ucp_tag_send_nbx";
 /// More than an endpoint within a node has.
 const LANES: usize = 8;
-/// What Open MPI's own layer buffers between nodes, and a program may therefore count on.
+/// What Open MPI's own layer buffers between nodes, and between jobs. A program may count on it.
 const BUFFERED_OVER_TCP_BYTES: usize = 64 << 10;
+const _: () = assert!(MAPPED_BLOCKING_SEND_BYTES[1] > BUFFERED_OVER_TCP_BYTES);
+/// The bits of Open MPI's tag that mark a collective. Those often send from scratch memory, and both ways at once.
+const COLLECTIVE: u64 = 1 << 63;
+/// Those that number the communicator. Any but `MPI_COMM_WORLD`, which is 0, may lead to another job.
+const COMMUNICATOR: u64 = (1 << 20) - 1;
 
 struct Ucp {
     send: TagSend,
@@ -132,10 +137,9 @@ unsafe extern "C" fn send_from_heap(
 /// Bytes that were just written go faster through the queue, unless there are many.
 fn pays(peer: u64, buffer: Span, tag: u64) -> bool {
     thread_local!(static OFFERED: Offered = Offered::default());
-    // Open MPI's collectives have negative tags. They often send from scratch memory, and both ways at once.
-    let is_collective = tag.cast_signed() < 0;
     buffer.len() >= MAPPED_BLOCKING_SEND_BYTES[1]
-        || !is_collective && !OFFERED.with(|offered| offered.is_new_to(peer, buffer))
+        || tag & (COLLECTIVE | COMMUNICATOR) == 0
+            && !OFFERED.with(|offered| offered.is_new_to(peer, buffer))
 }
 
 impl Ucp {

@@ -156,8 +156,20 @@ fn hastens_blocking_rendezvous_only_for_a_heap_in_a_job_that_would_not_have_used
     assert_eq!(early(&[HEAP]).as_deref(), Some("y"));
     assert_eq!(early(&[HEAP, (NAME, "n")]).as_deref(), Some("n"));
     assert_eq!(early(&[]), None);
-    assert_eq!(early(&[HEAP, ("OMPI_MCA_pml", "ucx")]), None);
-    assert_eq!(early(&[HEAP, ("UCX_RNDV_SEND_NBR_THRESH", "1m")]), None);
+    let in_script = |(name, value): (&str, &str)| {
+        let script = format!("{name}={value} PMIX_RANK=1 SLURM_JOB_NUM_NODES=1 exec $0");
+        on_node_with("true", &[HEAP], &["sh", "-c", &script]).remove(NAME)
+    };
+    assert_eq!(in_script(("OMPI_MCA_btl", "self,sm")).as_deref(), Some("y"));
+    for buffering in [
+        ("OMPI_MCA_pml", "ucx"),
+        ("OMPI_MCA_btl", "^vader"),
+        ("OMPI_MCA_btl_sm_eager_limit", "1m"),
+        ("UCX_RNDV_SEND_NBR_THRESH", "1m"),
+    ] {
+        assert_eq!(early(&[HEAP, buffering]), None, "{buffering:?}");
+        assert_eq!(in_script(buffering).as_deref(), Some("n"), "{buffering:?}");
+    }
     user.write("ucx.conf", &format!("{NAME}=n\n"));
     assert_eq!(early(&[HEAP]), None);
 }

@@ -83,6 +83,7 @@ fn other_blocking_sends_stay_buffered() {
     let rows = [
         (Mpi::CondaOpenMpi, "static", 128 << 10, &[][..]),
         (Mpi::CondaOpenMpi, "vector", 128 << 10, &[]),
+        (Mpi::CondaOpenMpi, "dup", 64 << 10, &[]),
         (Mpi::CondaOpenMpi, "self", 128 << 10, &[]),
         (Mpi::CondaOpenMpi, "same", 128 << 10, &chosen),
         (Mpi::CondaOpenMpi, "foreign", 128 << 10, &early),
