@@ -287,9 +287,9 @@ pub fn key(bytes: &[u8]) -> bool {
         0
     };
     if moved > 0 {
-        assert!(covers(wire.start, wire.len, remote, moved) && wire.flags & right != 0);
-        assert!(wire.slot != real.slot || wire.generation == real.generation);
-        assert!(wire.generation != 0, "that is what a free slot holds");
+        assert!(covers(key.wire.start, key.wire.len, remote, moved) && key.wire.flags & right != 0);
+        assert!(key.wire.slot != real.slot || key.wire.generation == real.generation);
+        assert!(key.wire.generation != 0, "that is what a free slot holds");
     }
     memory.assert_untouched_beside(remote, if right == rights::GET { 0 } else { moved });
     moved > 0

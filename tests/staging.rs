@@ -15,11 +15,12 @@ fn staging(ucx: Ucx, words: &str, distant: &str) -> Job {
     ])
 }
 
-/// How many of 40 messages were staged. The others went by `process_vm_readv`.
+/// How many of 40 messages were staged. The others were read from their buffers.
 fn staged_messages(job: Job) -> u64 {
     let outcome = run_quietly(job.arg(format!("size={SIZE}")).arg("count=40"));
     let staged = outcome.staged_bytes();
-    assert_eq!(staged + outcome.bytes().cma, 40 * SIZE, "{outcome}");
+    let read = outcome.bytes().cma + outcome.bytes().memfd;
+    assert_eq!(staged + read, 40 * SIZE, "{outcome}");
     staged / SIZE
 }
 
@@ -57,7 +58,22 @@ fn mappable_bytes_are_staged_only_if_they_are_new_and_the_receiver_is_far() {
     stages_most(job("reused", "y"));
     assert_eq!(mapped(job("unchanged", "y")), 39);
     assert_eq!(mapped(job("reused", "n")), 40);
-    assert_eq!(mapped(job("reused", "y").env("UCX_XPSHM_CMA", "n")), 40);
+}
+
+#[test]
+fn a_staged_buffer_keeps_its_mapping_where_the_system_call_is_denied() {
+    each(["0:confine=eperm", "1:confine=eperm"], |how| {
+        let words = format!("one_way memory=allocated {how} size={SIZE} count=40");
+        let outcome = run_quietly(staging(Ucx::NEWEST, &words, "y"));
+        let carried = outcome.staged_bytes() + outcome.bytes().memfd;
+        assert_eq!(carried, 40 * SIZE, "{outcome}");
+    });
+}
+
+#[test]
+fn the_longest_staged_message_fits_in_its_key() {
+    let job = staging(Ucx::NEWEST, "one_way count=8 size=524288", "n");
+    assert!((0..20).any(|_| run_quietly(job.clone()).staged_bytes() > 0));
 }
 
 #[test]

@@ -73,10 +73,10 @@ impl Access {
     /// Returns whether the owner's stage had the bytes.
     #[inline(always)]
     pub fn get_staged(&self, key: &RemoteKey, Transfer { local, remote }: Transfer) -> bool {
-        let (Buffer::Get(target), Some(start)) = (local, key.wire.staged_at(remote, local.len()))
-        else {
+        let (Buffer::Get(target), Some(start)) = (local, key.staged_at) else {
             return false;
         };
+        let start = start.wrapping_add(remote.wrapping_sub(key.wire.start));
         let is_done = key.allows(remote, target.len(), rights::GET).is_ok()
             && key.peer.header.stage.read(start, target, STAGE_WAIT_LOOKS)
             && key.is_valid().is_ok();

@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::os::pages;
 use crate::peer::wire::{ProcessId, Record};
-use crate::span::{Direction, covers};
+use crate::span::{Direction, Span, covers};
 
 /// A range of a process's memory, and the ways to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -26,7 +26,7 @@ pub struct Key {
 )]
 #[repr(C, packed)]
 pub struct Backing {
-    /// An [`AllocationId`](crate::peer::allocations::AllocationId), an XPMEM segment's id, or a position in the stage.
+    /// An [`AllocationId`](crate::peer::allocations::AllocationId) or an XPMEM segment's id.
     pub id: u64,
     pub start: u64,
     pub len: u64,
@@ -49,8 +49,11 @@ impl Key {
     pub const REVOCABLE: u32 = 1 << 10;
     /// The range was writable when the key was made. That counts only while its owner is stopped.
     pub const WRITABLE: u32 = 1 << 11;
-    /// The backing is a copy of part of the range, in the owner's stage.
-    pub const STAGED: u32 = 1 << 12;
+    /// The owner's stage has a copy of the range. A key's size is public, so while this one travels, `len`
+    /// holds the copy's position, and the higher flags the range's last offset.
+    const STAGED: u32 = 1 << 12;
+    const LAST_OFFSET_SHIFT: u32 = 13;
+    pub const MAX_STAGED: usize = 1 << (u32::BITS - Self::LAST_OFFSET_SHIFT);
     /// The slot of a registration that found the table full, and of a buffer that is only lent.
     pub const NO_SLOT: u32 = u32::MAX;
 
@@ -69,12 +72,20 @@ impl Key {
         self.flags & (Self::IN_ARENA | Self::IN_SEGMENT) != 0
     }
 
-    /// The position in the owner's stage of a copy of this range, if one was promised.
+    /// Narrows the range to `buffer`, of 1 to [`Self::MAX_STAGED`] bytes, and promises a copy at `position`.
     #[inline(always)]
-    pub fn staged_at(&self, address: u64, len: usize) -> Option<u64> {
-        let Backing { id, start, .. } = self.backing;
-        (self.flags & Self::STAGED != 0 && covers(start, self.backing.len, address, len as u64))
-            .then(|| id.wrapping_add(address.wrapping_sub(start)))
+    pub fn stage(&mut self, buffer: Span, position: u64) {
+        self.flags |= Self::STAGED | (buffer.len() as u32 - 1) << Self::LAST_OFFSET_SHIFT;
+        (self.start, self.len) = (buffer.address(), position);
+    }
+
+    /// Makes a staged key an ordinary one, and returns the position of its copy.
+    #[inline(always)]
+    pub fn unstage(&mut self) -> Option<u64> {
+        let position = (self.flags & Self::STAGED != 0).then_some(self.len)?;
+        self.len = u64::from(self.flags >> Self::LAST_OFFSET_SHIFT) + 1;
+        self.flags &= Self::STAGED - 1;
+        Some(position)
     }
 
     /// Whether the range and its backing make sense together.

@@ -48,6 +48,8 @@ pub enum ErrorMode {
 pub struct RemoteKey {
     direct: Option<Direct>,
     pub wire: Key,
+    /// The position of a copy of the range in the owner's stage, if one was promised.
+    pub staged_at: Option<u64>,
     pub peer: Arc<Peer>,
     pub mappable: Mappable,
     pub mode: ErrorMode,
@@ -89,7 +91,8 @@ impl RemoteKey {
 
     /// As [`Self::open`], for a buffer that its owner keeps alive without a registration.
     #[inline(always)]
-    pub(super) fn open_lent(context: &Context, wire: Key, mode: ErrorMode) -> Result<Self> {
+    pub(super) fn open_lent(context: &Context, mut wire: Key, mode: ErrorMode) -> Result<Self> {
+        let staged_at = wire.unstage();
         if !wire.is_consistent() {
             return Err(Error::Malformed("key"));
         }
@@ -115,6 +118,7 @@ impl RemoteKey {
         let key = Self {
             direct: None,
             wire,
+            staged_at,
             peer,
             mappable,
             mode,
@@ -143,7 +147,8 @@ impl RemoteKey {
 
     /// Makes a renewable key what [`Self::open`] would make of `wire`. Returns false if it is unlike it.
     #[inline(always)]
-    pub(super) fn renew(&mut self, wire: Key) -> bool {
+    pub(super) fn renew(&mut self, mut wire: Key) -> bool {
+        let staged_at = wire.unstage();
         let is_alike = match self.mappable {
             Mappable::Arena(_) => {
                 wire.flags & Key::IN_ARENA != 0 && { wire.backing } == { self.wire.backing }
@@ -153,7 +158,7 @@ impl RemoteKey {
         let is_sound = wire.slot < SLOTS && wire.generation != 0 && wire.is_consistent();
         let renews = is_alike && is_sound && wire.owner == self.wire.owner;
         if renews {
-            (self.wire, self.used) = (wire, Flag::default());
+            (self.wire, self.staged_at, self.used) = (wire, staged_at, Flag::default());
         }
         renews
     }

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
-use super::key::{Backing, Key};
+use super::key::Key;
 use crate::cpu::copy::copy;
 use crate::cpu::{CACHE_LINE, tuning};
 use crate::hash::mix;
@@ -43,12 +43,12 @@ pub struct Staging<'a> {
     buffer: Span<'a>,
 }
 
-/// Whether the size suits, and the key is this process's, covers the range, and can do without its mapping.
+/// Whether the size suits, and the key is this process's, and covers the range.
 #[inline(always)]
 pub fn suits(local: &Local, key: &Key, address: u64, len: usize) -> bool {
     local.settings.stage
         && local.settings.switch_points.stages(len)
-        // Peers may shun the system call on a process that uses XPMEM.
+        && len <= Key::MAX_STAGED
         && (!key.is_mappable() || local.xpmem.is_none())
         && key.owner == local.id
         && covers(key.start, key.len, address, len as u64)
@@ -78,12 +78,7 @@ impl Stager {
         // Copies are faster between places that are aligned alike.
         let line = CACHE_LINE as u64;
         let start = progress.written.next_multiple_of(line) + address % line;
-        key.flags = key.flags & !Key::IN_ARENA | Key::STAGED;
-        key.backing = Backing {
-            id: start,
-            start: address,
-            len,
-        };
+        key.stage(buffer, start);
         Some(Staging {
             progress,
             reader,

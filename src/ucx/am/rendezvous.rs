@@ -39,8 +39,6 @@ pub unsafe fn send_request(
             true => (context.stager).pays_from_afar(buffer, key.is_mappable(), &ep.state.offered),
             false => !key.is_mappable(),
         }
-        // The copy takes the mapping's place in the key, so a receiver that misses it needs the system call.
-        && (!key.is_mappable() || peer.cma().is_ok())
         // A congested receiver is far behind.
         && !sender.is_congested()
         && let Some(changed) = [0; REQUEST_BYTES].get_mut(..request.len())
