@@ -137,7 +137,7 @@ fn connect(address: Address, distant: bool) -> crate::Result<Sender> {
         us: OwnerId(address.process.token),
         own_token: address.process.token,
         distant: Some(distant),
-        prewrites_rings: true,
+        writing: &crate::cpu::tuning::Writing::BY_VECTORS,
     };
     Sender::new(&view(address)?, connect)
 }

@@ -1,12 +1,16 @@
 //! What a message is made from.
 
 use crate::cpu::copy;
+use crate::cpu::tuning::Writing;
 use crate::span::{Span, SpanMut};
 
 /// The methods that write return the length that they wrote.
 pub trait Contents: Sized {
-    /// Whether they can be written past the caches.
-    const CAN_BYPASS: bool = true;
+    /// From what length they go to a far receiver past the caches, if they can: in a stream, and otherwise.
+    #[inline(always)]
+    fn non_temporal_bytes(writing: &Writing) -> Option<[usize; 2]> {
+        Some(writing.non_temporal_bytes)
+    }
 
     /// Called once there is room for the longest that they can be. Contents that can tell their true
     /// length by now return it. With `must`, they have to.
@@ -34,7 +38,10 @@ impl<F: FnOnce(SpanMut) -> usize> Contents for F {
 pub struct InPlace<F>(pub F);
 
 impl<F: FnOnce(SpanMut) -> usize> Contents for InPlace<F> {
-    const CAN_BYPASS: bool = false;
+    #[inline(always)]
+    fn non_temporal_bytes(_: &Writing) -> Option<[usize; 2]> {
+        None
+    }
 
     #[inline(always)]
     fn write(self, buffer: SpanMut) -> usize {

@@ -76,7 +76,7 @@ impl World {
             us: OwnerId(owner),
             own_token: 0,
             distant: Some(false),
-            prewrites_rings: true,
+            writing: &crate::cpu::tuning::Writing::BY_VECTORS,
         };
         Talker {
             world: self.clone(),

@@ -86,7 +86,7 @@ impl Receiver {
         let receiver = Self {
             traffic: TrafficPattern::default(),
             polling: Polling::default(),
-            prefetcher: Prefetcher::new(tuning::prewrites_rings()),
+            prefetcher: Prefetcher::new(tuning::Writing::of_processor().prewrites_rings),
             fifo: Consumer::new(&mailbox, start),
             open: Cell::new(0),
             tails: std::array::from_fn(|_| Cell::new(start)),

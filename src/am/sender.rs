@@ -14,6 +14,7 @@ use super::policy::prewrite::{Preparation, Prewriter, Route, skew_for};
 use super::policy::traffic::TrafficPattern;
 use super::sleep::Waker;
 use crate::cpu::CACHE_LINE;
+use crate::cpu::tuning::Writing;
 use crate::peer::owner::OwnerId;
 use crate::shm::mapping::Mapping;
 use crate::span::SpanMut;
@@ -28,8 +29,7 @@ pub struct Connect {
     pub own_token: u64,
     /// Whether the receiver is on another core complex. With `None` that is measured.
     pub distant: Option<bool>,
-    /// Whether this processor gains by pre-writing a ring's lines.
-    pub prewrites_rings: bool,
+    pub writing: &'static Writing,
 }
 
 /// A message that is yet to be written.
@@ -77,7 +77,7 @@ impl Sender {
             fifo: Producer::new(&mailbox, connect.us, connect.own_token),
             mailbox,
             waker: Waker::new(),
-            prewriter: Prewriter::new(connect.distant, connect.prewrites_rings),
+            prewriter: Prewriter::new(connect.distant, connect.writing),
             huge_ring: HugeRing::default(),
             leasing: Leasing::default(),
             us: connect.us,
@@ -114,6 +114,11 @@ impl Sender {
         } else {
             self.send_in_cell(traffic, params, contents)
         }
+    }
+
+    #[inline(always)]
+    pub fn writing(&self) -> &'static Writing {
+        self.prewriter.writing
     }
 
     #[inline(always)]
@@ -299,8 +304,12 @@ impl Sender {
         params: &mut SendParams,
         contents: &mut C,
     ) -> bool {
-        let is_far =
-            |len| C::CAN_BYPASS && self.prewriter.prefers_memory(self.route(), traffic, len);
+        let least = C::non_temporal_bytes(self.writing());
+        let is_far = |len| {
+            least.is_some_and(|least| {
+                (self.prewriter).prefers_memory(self.route(), traffic, len, least)
+            })
+        };
         let non_temporal = is_far(params.capacity);
         match contents.settle(non_temporal) {
             Some(len) => {

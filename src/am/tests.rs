@@ -70,7 +70,7 @@ impl Checker {
             us: owner(index),
             own_token: 0,
             distant: Some(index % 2 == 1),
-            prewrites_rings: true,
+            writing: &crate::cpu::tuning::Writing::BY_VECTORS,
         };
         Talker {
             sender: Sender::new(self.block.mapping(), connect).unwrap(),

@@ -54,10 +54,43 @@ impl SwitchPoints {
     }
 }
 
+/// How payloads are best written to a ring. Zen 5's string copy takes whole lines without fetching them,
+/// which leaves little to gain by pre-writing them, or by going past the caches.
+pub struct Writing {
+    /// Whether a payload's lines are worth pre-writing.
+    pub prewrites_rings: bool,
+    /// The shortest payload that we copy for a far receiver through memory: in a stream, and otherwise.
+    pub non_temporal_bytes: [usize; 2],
+    /// Whether [`SHORT_RING_BYTES`] also holds for a far receiver.
+    pub shortens_far_rings: bool,
+}
+
+impl Writing {
+    /// (Zen 3 and Zen 4)
+    pub const BY_VECTORS: Self = Self {
+        prewrites_rings: true,
+        non_temporal_bytes: NON_TEMPORAL_PACK_BYTES,
+        shortens_far_rings: true,
+    };
+    /// (Zen 5)
+    pub const BY_STRINGS: Self = Self {
+        prewrites_rings: false,
+        non_temporal_bytes: [10 << 10; 2],
+        shortens_far_rings: false,
+    };
+
+    pub fn of_processor() -> &'static Self {
+        match amd_family() {
+            Some(ZEN_5..) => &Self::BY_STRINGS,
+            _ => &Self::BY_VECTORS,
+        }
+    }
+}
+
 // Copies
 
 /// From here, string instructions beat vectors where they are fast at all. (Zen 5)
-pub const STRING_COPY_BYTES: usize = (4 << 10) + 128;
+pub const STRING_COPY_BYTES: usize = (2 << 10) + 128;
 /// A transfer of half the last-level cache goes past it, with that size held between these. (Zen 4)
 pub const NON_TEMPORAL_COPY_BYTES: (usize, usize) = (4 << 20, 16 << 20);
 
@@ -99,11 +132,6 @@ pub const UNCHECKED_CROSSING_MESSAGES: u32 = 15;
 
 // Fetching and pre-writing cache lines
 
-/// Whether a payload's lines are worth pre-writing. (Zen 3 and Zen 4; on Zen 5 its own stores are as quick)
-pub fn prewrites_rings() -> bool {
-    amd_family().is_none_or(|family| family < ZEN_5)
-}
-
 /// More than so many one way, with none the other way, are a stream. (Zen 4)
 pub const CONVERSATION_MESSAGES: u32 = 2;
 /// A run of more than this is not just one message's fragments. (By reason)
@@ -118,6 +146,8 @@ pub const LONG_CROSSING_BYTES: usize = 1536;
 pub const LONG_PREFETCH_BYTES: usize = 4 << 10;
 /// In a stream, a payload of up to this size is fetched early, by both ends. (Zen 3)
 pub const STREAM_PREFETCH_BYTES: usize = 1536;
+/// Where senders do not pre-write, a streamed payload of up to this size is fetched while it is matched. (Zen 5)
+pub const UNPREWRITTEN_PREFETCH_BYTES: usize = 10 << 10;
 /// After so many in a row from the FIFO, its senders are taken to be as many ahead. (Zen 3)
 pub const READ_AHEAD_MESSAGES: u64 = 6;
 /// About as much as a core can have on the way at once. (Zen 4)
@@ -149,8 +179,8 @@ pub const FAR_LOAD_TICKS: u64 = 180;
 pub const FAR_SAMPLES: u8 = 4;
 /// Between timed loads: in doubt, and when sure. (Zen 4)
 pub const SAMPLE_EVERY_MESSAGES: [u8; 2] = [4, 48];
-/// The shortest payload that goes to a far receiver through memory: in a stream, and otherwise. (Zen 4)
-pub const NON_TEMPORAL_BYTES: [usize; 2] = [1500, 3000];
+/// The shortest packed payload that goes to a far receiver through memory: in a stream, and otherwise. (Zen 4)
+pub const NON_TEMPORAL_PACK_BYTES: [usize; 2] = [1500, 3000];
 /// From here the receiver reads such a payload in several streams at once. (Zen 4)
 pub const PULLED_BYTES: usize = 8 << 10;
 /// From here a packed message comes from memory, and the second copy costs more than it saves. (Zen 3)

@@ -12,6 +12,7 @@ use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
 use crate::am::ring;
 use crate::cpu::tuning::{
     IN_FLIGHT_BYTES, LONG_PREFETCH_BYTES, PULLED_BYTES, READ_AHEAD_MESSAGES, STREAM_PREFETCH_BYTES,
+    UNPREWRITTEN_PREFETCH_BYTES,
 };
 use crate::cpu::{CACHE_LINE, copy};
 use crate::span::Span;
@@ -87,6 +88,11 @@ impl Prefetcher {
                     Lines::at(slot, 0).read();
                     next.read();
                 }
+            }
+            Some(_)
+                if !self.reads_ahead && len <= UNPREWRITTEN_PREFETCH_BYTES && !is_fragment(len) =>
+            {
+                Lines::from(buffer, len.min(LONG_PREFETCH_BYTES + CACHE_LINE)).read();
             }
             Some(_) => {}
         }

@@ -12,7 +12,7 @@ use crate::am::fastbox::Writer;
 use crate::am::format::{MAX_INLINE, Mailbox, RETURNED, RINGS};
 use crate::am::ring;
 use crate::cpu::CACHE_LINE;
-use crate::cpu::tuning::{self, PREWRITE_MESSAGES};
+use crate::cpu::tuning::{self, PREWRITE_MESSAGES, Writing};
 
 pub use super::burst::Preparation;
 
@@ -35,7 +35,7 @@ pub fn skew_for(capacity: usize, origin: u64) -> usize {
 
 pub struct Prewriter {
     run: Run,
-    prewrites_rings: bool,
+    pub writing: &'static Writing,
     bursts: BurstPredictor,
     distance: Distance,
     /// At the last sample of the distance.
@@ -43,10 +43,10 @@ pub struct Prewriter {
 }
 
 impl Prewriter {
-    pub fn new(distant: Option<bool>, prewrites_rings: bool) -> Self {
+    pub fn new(distant: Option<bool>, writing: &'static Writing) -> Self {
         Self {
             run: Run::default(),
-            prewrites_rings,
+            writing,
             bursts: BurstPredictor::default(),
             distance: Distance::new(distant),
             fifo_read: Cell::new(0),
@@ -55,8 +55,13 @@ impl Prewriter {
 
     /// Whether the next message, of `len` bytes, is best written past the caches.
     #[inline(always)]
-    pub fn prefers_memory(&self, route: Route, traffic: &TrafficPattern, len: usize) -> bool {
-        let [in_stream, otherwise] = tuning::NON_TEMPORAL_BYTES;
+    pub fn prefers_memory(
+        &self,
+        route: Route,
+        traffic: &TrafficPattern,
+        len: usize,
+        [in_stream, otherwise]: [usize; 2],
+    ) -> bool {
         len >= if traffic.would_stream(&self.run) {
             in_stream
         } else {
@@ -127,7 +132,8 @@ impl Prewriter {
             let payload = self.next_payload(route, extent, traffic.delay.is_crossing());
             expect_reply(route, &self.run, traffic, 0, payload);
         } else {
-            return self.prewrites_rings && self.bursts.note(self.run.has_just_begun(), extent);
+            return self.writing.prewrites_rings
+                && self.bursts.note(self.run.has_just_begun(), extent);
         }
         self.bursts.forget();
         false
@@ -146,7 +152,7 @@ impl Prewriter {
         let Some((start, free)) = fastbox.free_in_ring(mailbox, fastbox.ring.head(), extent) else {
             return Lines::default();
         };
-        if self.prewrites_rings && !is_crossing {
+        if self.writing.prewrites_rings && !is_crossing {
             free.prewrite();
         }
         let len = if goes_far {
@@ -216,7 +222,7 @@ impl Prewriter {
     #[inline(never)]
     fn prewrite_batch(&self, route: Route, inline: usize, extent: usize) {
         // Where payloads are not worth it, neither is the slot of a message of several lines.
-        if !self.prewrites_rings && (extent > 0 || takes_second_line(inline)) {
+        if !self.writing.prewrites_rings && (extent > 0 || takes_second_line(inline)) {
             return;
         }
         let Route { mailbox, fastbox } = route;

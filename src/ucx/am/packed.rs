@@ -7,7 +7,10 @@ use super::send::{check, check_peer_if_asked, send};
 use super::state::{Am, BUFFERED, Connection};
 use crate::am::{Contents, InPlace, Parts, SendParams};
 use crate::boundary::enter;
-use crate::cpu::tuning::{HUGE_PACK_BYTES, LONG_PACK_BYTES, LONG_PACK_MESSAGES, SHORT_RING_BYTES};
+use crate::cpu::tuning::{
+    HUGE_PACK_BYTES, LONG_PACK_BYTES, LONG_PACK_MESSAGES, NON_TEMPORAL_PACK_BYTES,
+    SHORT_RING_BYTES, Writing,
+};
 use crate::span::SpanMut;
 use crate::ucx::abi::PackCallback;
 use crate::ucx::base::objects::Ep;
@@ -26,6 +29,11 @@ struct Packed<'a, F> {
 }
 
 impl<F: Fn(SpanMut) -> usize> Contents for Packed<'_, F> {
+    #[inline(always)]
+    fn non_temporal_bytes(_: &Writing) -> Option<[usize; 2]> {
+        Some(NON_TEMPORAL_PACK_BYTES)
+    }
+
     #[inline(always)]
     fn settle(&mut self, must: bool) -> Option<usize> {
         self.len = (must || self.is_likely_short)
@@ -72,16 +80,18 @@ unsafe extern "C" fn later_fragment<const ID: u8>(
     flags: c_uint,
 ) -> isize {
     let (held, fragments) = (&ep.state.held, &ep.state.fragments);
-    let is_huge = fragments.likely_len() >= HUGE_PACK_BYTES;
+    let (len, mut is_far) = (fragments.likely_len(), false);
     let is_in_place = |Connection { sender, .. }: &&Connection| {
-        !sender.is_congested() && !held.has_gate.get() && (is_huge || sender.is_far() != Some(true))
+        is_far = sender.is_far() == Some(true);
+        !sender.is_congested() && !held.has_gate.get() && (len >= HUGE_PACK_BYTES || !is_far)
     };
-    let Some(connection) = enter(|| ep.clear_way().filter(is_in_place)) else {
+    let Some(connection @ Connection { sender, .. }) = enter(|| ep.clear_way().filter(is_in_place))
+    else {
         // SAFETY: the same arguments.
         return unsafe { any_message(ep, ID, pack, argument, flags) };
     };
-    if fragments.likely_len() >= SHORT_RING_BYTES.0 {
-        connection.sender.keep_ring_within(SHORT_RING_BYTES.1);
+    if len >= SHORT_RING_BYTES.0 && (!is_far || sender.writing().shortens_far_rings) {
+        sender.keep_ring_within(SHORT_RING_BYTES.1);
     }
     let params = SendParams {
         // UCP keeps none of a rendezvous's.

@@ -78,7 +78,7 @@ impl Connection {
             us: peer.us,
             own_token: context.local.id.token,
             distant: context.local.settings.distant,
-            prewrites_rings: tuning::prewrites_rings(),
+            writing: tuning::Writing::of_processor(),
         };
         let mailbox = peer.map_mailbox(address)?;
         Ok(Self {
