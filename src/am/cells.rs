@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::format::{MAX_SMALL, Mailbox, claim};
+use super::format::{MAX_SMALL, Mailbox, RETURNED, claim};
 use crate::peer::owner::OwnerId;
 
 /// The cells that are long enough, and no longer than they need be.
@@ -34,4 +34,17 @@ pub fn free(mailbox: &Mailbox, cell: usize) {
 pub fn has_large(mailbox: &Mailbox) -> bool {
     let large = &mailbox.cell_owners[mailbox.geometry.small_cells()..];
     large.iter().any(|owner| owner.load(Relaxed) == 0)
+}
+
+/// For the receiver: gives the large cells' memory back to the system, if all are free. Returns whether it did.
+pub fn discard_large(mailbox: &Mailbox) -> bool {
+    let large = suited_to(mailbox, usize::MAX);
+    let claimed = (large.clone()).take_while(|&cell| claim(&mailbox.cell_owners[cell], RETURNED));
+    let claimed = large.start..large.start + claimed.count();
+    let has_all = claimed == large;
+    if has_all {
+        mailbox.discard_large_cells();
+    }
+    claimed.for_each(|cell| free(mailbox, cell));
+    has_all
 }

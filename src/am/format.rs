@@ -46,7 +46,7 @@ const APART: usize = 2 * CACHE_LINE;
 pub const FASTBOX_RETURNED: u64 = 1;
 /// In [`Control::requests`]: a sender has found no room for some time.
 pub const STARVED: u64 = 2;
-/// In place of a fastbox's owner: it is free once the receiver has emptied it.
+/// In place of a fastbox's owner: it is free once the receiver has emptied it. Of a cell's: the receiver has it.
 pub const RETURNED: u64 = 1;
 
 layout! {
@@ -302,6 +302,13 @@ impl Mailbox {
     /// Returns whether the kernel has agreed.
     pub fn make_first_ring_huge(&self) -> bool {
         self.control.mapping().make_end_huge()
+    }
+
+    /// Their bytes are lost.
+    pub fn discard_large_cells(&self) {
+        let (mapping, cells) = (self.control.mapping(), self.large_cells.span());
+        let start = (cells.address() - mapping.span().address()) as usize;
+        mapping.discard_range(start..start + cells.len());
     }
 
     /// Whole cache lines.

@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use super::backlog::Backlog;
 use super::fifo::Consumer;
-use super::format::{Envelope, Geometry, MAX_FASTBOXES, MAX_MESSAGE, Mailbox, Place};
+use super::format::{Envelope, Geometry, MAX_FASTBOXES, MAX_MESSAGE, MAX_SMALL, Mailbox, Place};
 use super::format::{RETURNED, RINGS, STARVED, arrived};
+use super::policy::lull::Lull;
 use super::policy::polling::{Polling, members};
 use super::policy::prefetch::{self, Prefetcher};
 use super::policy::traffic::TrafficPattern;
@@ -66,6 +67,7 @@ pub struct Receiver {
     /// The number of each one's next message.
     tails: [Cell<u64>; MAX_FASTBOXES],
     pub backlog: Rc<Backlog>,
+    large_cells_lull: Lull,
     own_token: u64,
     last_search: Cell<Option<Instant>>,
 }
@@ -94,6 +96,7 @@ impl Receiver {
             watched: Cell::new(Watched::NOTHING),
             sleeper: Sleeper::new(&mailbox.control.sleep),
             backlog: Rc::new(Backlog::new(&mailbox, budget)),
+            large_cells_lull: Lull::default(),
             own_token,
             last_search: Cell::new(None),
             mailbox,
@@ -154,6 +157,10 @@ impl Receiver {
     pub fn tick(&self) {
         if !self.fifo.stragglers(&self.mailbox).is_empty() {
             self.mailbox.control.requests.fetch_or(STARVED, Relaxed);
+        }
+        if self.traffic.is_crowded() {
+            self.large_cells_lull
+                .tick(|| cells::discard_large(&self.mailbox));
         }
     }
 
@@ -394,6 +401,9 @@ impl Receiver {
         prefetch::cell(mailbox, cell, envelope, streaming);
         deliver(envelope, mailbox.cell(cell), handle);
         cells::free(mailbox, cell);
+        if envelope.len() > MAX_SMALL {
+            self.large_cells_lull.note_use();
+        }
     }
 
     #[cold]

@@ -463,3 +463,27 @@ fn a_peer_that_streams_to_us_is_no_crowd() {
     }
     assert!(talker.sender.has_slot_at_hand());
 }
+
+#[test]
+fn a_crowd_gives_back_its_large_cells_only_while_none_is_in_use() {
+    let checker = Checker::new(USUAL, 0);
+    let mut talker = checker.talker(0);
+    let mailbox = Mailbox::open(checker.block.mapping(), 1).unwrap();
+    let is_zero_after_lull = || {
+        (0..20).for_each(|_| checker.receiver.tick());
+        let mut word = [0; 8];
+        let cell = mailbox.cell(USUAL.small_cells() + 5);
+        copy(SpanMut::of(&mut word), *cell.part(0, 8));
+        word == [0; 8]
+    };
+    let mut send = |count| (0..count).all(|_| talker.try_send(MAX_MESSAGE, MAX_MESSAGE, 0));
+    assert!(send(8));
+    checker.drain();
+    assert!(!is_zero_after_lull());
+    checker.receiver.traffic.note_peers(128);
+    assert!(send(1) && !is_zero_after_lull());
+    checker.drain();
+    assert!(is_zero_after_lull() && send(6));
+    checker.drain();
+    assert!(checker.has_all_of(&talker));
+}

@@ -200,6 +200,8 @@ pub const LEASING_SENDERS: u32 = 8;
 pub const CROWD_PEERS: usize = 16;
 /// There, a sender uses only this much of a ring: memory and cache are shared by many. (By reason)
 pub const CROWDED_RING_BYTES: usize = 128 << 10;
+/// And a receiver gives back its large cells' memory after so many ticks without them. (By reason)
+pub const LULL_TICKS: u64 = 2;
 /// Neighbouring fastboxes start their rounds of the cells this far apart. (Zen 3)
 pub const STRIDE_CELLS: u32 = 11;
 /// Mailboxes differ in length by up to this much: at even distances, they would share few sets of the TLB. (Zen 3)

@@ -9,6 +9,7 @@ mod distance;
 pub mod huge_ring;
 pub mod leasing;
 pub mod lines;
+pub mod lull;
 mod poll_delay;
 pub mod polling;
 pub mod prefetch;
