@@ -41,7 +41,7 @@ pub fn is_slow_for_kernel(target: u64, source: u64) -> bool {
 /// program's to handle or die of, as in `memcpy`.
 #[inline(always)]
 pub fn copy(target: SpanMut, source: Span) {
-    if try_copy(target, source).is_err() {
+    if copy_part(target, source, source.len(), tuning::STRING_MESSAGE_BYTES).is_err() {
         copy_unguarded(target, source);
     }
 }
@@ -79,25 +79,25 @@ fn copy_unguarded(target: SpanMut, source: Span) {
 /// As [`copy`], but under the fault guard a fault is an error.
 #[inline(always)]
 pub fn try_copy(target: SpanMut, source: Span) -> Result<()> {
-    copy_part(target, source, source.len())
+    copy_part(target, source, source.len(), tuning::STRING_COPY_BYTES)
 }
 
 /// [`try_copy`] to or from `mapped`, for one part of a transfer of `total` bytes.
 #[inline(always)]
 pub fn try_transfer(local: Buffer, mapped: SpanMut, total: usize) -> Result<()> {
     match local {
-        Buffer::Get(target) => copy_part(target, *mapped, total),
-        Buffer::Put(source) => copy_part(mapped, source, total),
+        Buffer::Get(target) => copy_part(target, *mapped, total, tuning::STRING_COPY_BYTES),
+        Buffer::Put(source) => copy_part(mapped, source, total, tuning::STRING_COPY_BYTES),
     }
 }
 
 #[inline(always)]
-fn copy_part(target: SpanMut, source: Span, total: usize) -> Result<()> {
+fn copy_part(target: SpanMut, source: Span, total: usize, string_min: usize) -> Result<()> {
     let routine = if source.len() < VECTOR_MIN {
         xpshm_copy_short
     } else if total >= ENGINE.streaming_min {
         ENGINE.routines.streaming
-    } else if source.len() >= tuning::STRING_COPY_BYTES {
+    } else if source.len() >= string_min {
         ENGINE.routines.long
     } else {
         ENGINE.routines.vector

@@ -90,7 +90,9 @@ impl Writing {
 // Copies
 
 /// From here, string instructions beat vectors where they are fast at all. (Zen 5)
-pub const STRING_COPY_BYTES: usize = (2 << 10) + 128;
+pub const STRING_COPY_BYTES: usize = (4 << 10) + 128;
+/// The same for a message's bytes, whose lines another core has just had. (Zen 5)
+pub const STRING_MESSAGE_BYTES: usize = (2 << 10) + 128;
 /// A transfer of half the last-level cache goes past it, with that size held between these. (Zen 4)
 pub const NON_TEMPORAL_COPY_BYTES: (usize, usize) = (4 << 20, 16 << 20);
 
