@@ -15,12 +15,11 @@ fn staging(ucx: Ucx, words: &str, distant: &str) -> Job {
     ])
 }
 
-/// How many of 40 messages were staged. The others were read from their buffers.
+/// How many of 40 messages were staged. The others went by `process_vm_readv`.
 fn staged_messages(job: Job) -> u64 {
     let outcome = run_quietly(job.arg(format!("size={SIZE}")).arg("count=40"));
     let staged = outcome.staged_bytes();
-    let read = outcome.bytes().cma + outcome.bytes().memfd;
-    assert_eq!(staged + read, 40 * SIZE, "{outcome}");
+    assert_eq!(staged + outcome.bytes().cma, 40 * SIZE, "{outcome}");
     staged / SIZE
 }
 
@@ -53,9 +52,13 @@ fn mappable_bytes_are_staged_only_if_they_are_new_and_the_receiver_is_far() {
     };
     let mapped = |job: Job| {
         let outcome = run_quietly(job.arg(format!("size={SIZE}")).arg("count=40"));
-        outcome.bytes().memfd / SIZE
+        let mapped = outcome.bytes().memfd;
+        assert_eq!(outcome.staged_bytes() + mapped, 40 * SIZE, "{outcome}");
+        mapped / SIZE
     };
-    stages_most(job("reused", "y"));
+    for cma in ["y", "n"] {
+        assert!((0..20).any(|_| mapped(job("reused", "y").env("UCX_XPSHM_CMA", cma)) < 20));
+    }
     assert_eq!(mapped(job("unchanged", "y")), 39);
     assert_eq!(mapped(job("reused", "n")), 40);
 }

@@ -170,8 +170,10 @@ fn hastens_blocking_rendezvous_only_for_a_heap_in_a_job_that_would_not_have_used
         assert_eq!(early(&[HEAP, buffering]), None, "{buffering:?}");
         assert_eq!(in_script(buffering).as_deref(), Some("n"), "{buffering:?}");
     }
-    user.write("ucx.conf", &format!("{NAME}=n\n"));
-    assert_eq!(early(&[HEAP]), None);
+    for line in [&format!("{NAME}=n\n"), "UCX_RNDV_SEND_NBR_THRESH=1m\n"] {
+        user.write("ucx.conf", line);
+        assert_eq!(early(&[HEAP]), None, "{line}");
+    }
 }
 
 #[test]

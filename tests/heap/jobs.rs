@@ -69,6 +69,7 @@ fn blocking_sends_of_middle_size_are_mapped_where_that_pays() {
     each(rows, |&(mpi, kind, size, mapped)| {
         let outcome = blocking_sends(mpi, Job::new(XPSHM), kind, size, "prompt");
         assert_eq!(outcome.bytes().memfd, mapped * size, "{outcome}");
+        assert!(outcome.bytes().queue >= (5 - mapped) * size, "{outcome}");
     });
 }
 
