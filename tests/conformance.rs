@@ -346,3 +346,46 @@ fn the_longest_header_that_ucp_allows_arrives_whole() {
         Route::Queue.assert_carried_large(&Route::Queue.force(job).run());
     });
 }
+
+/// What UCP packs in one call, unless it is given more room.
+const PIECE: u64 = (8 << 10) - 16;
+/// Each kind of protocol, and the longest piece that it unpacks: from a cell, and from a ring.
+const PACKINGS: [(&str, [u64; 2]); 4] = [
+    (
+        "UCX_PROTO_ENABLE=y UCX_RNDV_THRESH=inf",
+        [(16 << 10) + 48; 2],
+    ),
+    (
+        "UCX_PROTO_ENABLE=y UCX_RNDV_THRESH=20k",
+        [(16 << 10) + 48, 64 << 10],
+    ),
+    ("UCX_PROTO_ENABLE=n", [2 * PIECE; 2]),
+    (
+        "UCX_PROTO_ENABLE=n UCX_RNDV_THRESH_FALLBACK=256k",
+        [2 * PIECE, 8 * PIECE],
+    ),
+];
+
+fn packs(ucx: Ucx, queue: &str) {
+    let has_rings = !queue.contains("LANES=0");
+    // The new protocols of 1.13 have no rendezvous for packed messages.
+    let rows = (PACKINGS.into_iter()).filter(|row| ucx != Ucx::OLDEST || *row != PACKINGS[1]);
+    each(rows, |&(protocol, longest)| {
+        let outcome = run_quietly(ucp_on(ucx, &format!("packed {protocol} {queue}")));
+        Route::Queue.assert_carried_large(&outcome);
+        let longest = longest[usize::from(has_rings)];
+        assert_eq!(outcome.figure("longest"), longest, "{outcome}");
+    });
+}
+
+#[test]
+fn a_packed_message_goes_in_long_fragments_on_every_release() {
+    Ucx::all().into_iter().for_each(|ucx| packs(ucx, ""));
+}
+
+#[test]
+fn packed_fragments_fit_every_queue() {
+    for queue in QUEUES.into_iter().chain(["UCX_XPSHM_MAX_UNEXPECTED=1m"]) {
+        packs(Ucx::NEWEST, queue);
+    }
+}

@@ -14,10 +14,12 @@ const fn sized(real: usize, in_models: usize) -> usize {
     if cfg!(loom) { in_models } else { real }
 }
 
-/// The longest message for a handler: 16 KiB, and room for UCX's headers.
+/// The longest message that every way in can take: 16 KiB, and room for UCX's headers.
 pub const MAX_PAYLOAD: usize = sized((16 << 10) + 64, 120);
 /// With a [ticket](super::backlog) in front.
 pub const MAX_MESSAGE: usize = MAX_PAYLOAD + 8;
+/// The longest message in a ring.
+pub const MAX_IN_RING: usize = sized((64 << 10) + 64, MAX_MESSAGE);
 /// The longest message that lies in a slot.
 pub const MAX_INLINE: usize = sized(120, 56);
 /// The same for the annex of a FIFO slot, and for a small cell.
@@ -334,25 +336,25 @@ pub enum Place {
 ///
 /// | Bits | Hold |
 /// |---|---|
-/// | 0..16 | The message's number in its fastbox, or its position in the FIFO |
-/// | 16 | Always 1, so that new memory is empty |
-/// | 17..19 | The [`Place`] |
-/// | 19..27 | The active message id, and the flags that go with it |
-/// | 27..42 | The length |
+/// | 0..14 | The message's number in its fastbox, or its position in the FIFO |
+/// | 14 | Always 1, so that new memory is empty |
+/// | 15..17 | The [`Place`] |
+/// | 17..25 | The active message id, and the flags that go with it |
+/// | 25..42 | The length |
 /// | 42..63 | The offset in the ring, or the cell. In the FIFO, bits 56..62 are the fastbox in which the sender goes on, plus one |
 /// | 63 | The payload was written past the caches. Only speed depends on it |
 #[derive(Clone, Copy)]
 pub struct Envelope(pub u64);
 
 impl Envelope {
-    const NUMBER_MASK: u32 = 0x1ffff;
+    const NUMBER_MASK: u32 = 0x7fff;
 
     #[inline(always)]
     pub fn new(place: Place, am_id: u8, len: usize, position: usize) -> Self {
         Self(
-            (place as u64) << 17
-                | (am_id as u64) << 19
-                | (len as u64) << 27
+            (place as u64) << 15
+                | (am_id as u64) << 17
+                | (len as u64) << 25
                 | (position as u64) << 42,
         )
     }
@@ -373,7 +375,7 @@ impl Envelope {
 
     #[inline(always)]
     pub fn number(count: u64) -> u32 {
-        count as u32 & 0xffff | 1 << 16
+        count as u32 & 0x3fff | 1 << 14
     }
 
     #[inline(always)]
@@ -384,14 +386,14 @@ impl Envelope {
     /// Whether it is that message, and all of it lies in the first cache line of its slot.
     #[inline(always)]
     pub fn is_short_number(self, count: u64) -> bool {
-        const PLACE_MASK: u32 = 3 << 17;
+        const PLACE_MASK: u32 = 3 << 15;
         self.0 as u32 & (Self::NUMBER_MASK | PLACE_MASK) == Self::number(count)
             && 8 + self.len() <= CACHE_LINE
     }
 
     #[inline(always)]
     pub fn place(self) -> Place {
-        match self.0 >> 17 & 3 {
+        match self.0 >> 15 & 3 {
             0 => Place::Inline,
             1 => Place::Ring,
             2 => Place::Cell,
@@ -401,12 +403,12 @@ impl Envelope {
 
     #[inline(always)]
     pub fn am_id(self) -> u8 {
-        (self.0 >> 19) as u8
+        (self.0 >> 17) as u8
     }
 
     #[inline(always)]
     pub fn len(self) -> usize {
-        (self.0 >> 27) as usize & 0x7fff
+        (self.0 >> 25) as usize & 0x1_ffff
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::backlog::Backlog;
 use super::fifo::Consumer;
-use super::format::{Envelope, Geometry, MAX_FASTBOXES, MAX_MESSAGE, MAX_SMALL, Mailbox, Place};
+use super::format::{Envelope, Geometry, MAX_FASTBOXES, MAX_IN_RING, MAX_SMALL, Mailbox, Place};
 use super::format::{RETURNED, RINGS, STARVED, arrived};
 use super::policy::lull::Lull;
 use super::policy::polling::{Polling, members};
@@ -88,7 +88,7 @@ impl Receiver {
         let receiver = Self {
             traffic: TrafficPattern::default(),
             polling: Polling::default(),
-            prefetcher: Prefetcher::new(tuning::Writing::of_processor().prewrites_rings),
+            prefetcher: Prefetcher::new(tuning::Writing::of_processor()),
             fifo: Consumer::new(&mailbox, start),
             open: Cell::new(0),
             tails: std::array::from_fn(|_| Cell::new(start)),
@@ -470,7 +470,7 @@ impl Receiver {
 
 #[inline(always)]
 fn deliver(envelope: Envelope, buffer: SpanMut, handle: &impl Fn(Message)) {
-    if envelope.len() > buffer.len().min(MAX_MESSAGE) {
+    if envelope.len() > buffer.len().min(MAX_IN_RING) {
         return corrupt(handle);
     }
     handle(Message {

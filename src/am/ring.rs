@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::format::{MAX_MESSAGE, RING_SPACING};
+use super::format::{MAX_IN_RING, MAX_MESSAGE, RING_SPACING};
 use crate::cpu::CACHE_LINE;
 
 /// How much of the ring a payload takes, counted from the start of its first cache line.
@@ -11,7 +11,7 @@ pub fn room_for(extent: usize) -> usize {
     extent.next_multiple_of(RING_SPACING)
 }
 
-/// The room of the longest message, wherever in a line it starts.
+/// The room of [`MAX_MESSAGE`], wherever in a line it starts.
 #[inline(always)]
 pub fn most_room() -> usize {
     room_for(CACHE_LINE + MAX_MESSAGE)
@@ -43,6 +43,17 @@ impl Ring {
 
     pub fn len(&self) -> usize {
         self.len.get()
+    }
+
+    /// The longest message: short enough that several are under way at once.
+    #[inline(always)]
+    pub fn longest(&self) -> usize {
+        (self.len() / 4 + CACHE_LINE).clamp(MAX_MESSAGE, MAX_IN_RING)
+    }
+
+    #[inline(always)]
+    pub fn room_of_longest(&self) -> usize {
+        room_for(CACHE_LINE + self.longest())
     }
 
     #[inline(always)]
@@ -108,10 +119,10 @@ impl Ring {
         self.tail.replace(tail) != tail
     }
 
-    /// Skips the rest of the ring, unless that would pass the tail or leave no room for a long message.
+    /// Skips the rest of the ring, unless that would pass the tail or leave no room for the longest message.
     #[inline(always)]
     pub fn rewind(&self) {
-        if self.head() > most_room() && self.head() >= self.tail() {
+        if self.head() > self.room_of_longest() && self.head() >= self.tail() {
             self.head.set(self.len());
         }
     }

@@ -36,7 +36,7 @@ pub struct Connect {
 #[derive(Clone, Copy)]
 pub struct SendParams {
     pub am_id: u8,
-    /// The most bytes that it will have, up to [`MAX_MESSAGE`].
+    /// The most bytes that it will have, up to [`Sender::longest`].
     pub capacity: usize,
     /// Where it would start if its bulk stayed where it is; 0 if that is not known.
     pub origin: u64,
@@ -117,13 +117,17 @@ impl Sender {
     }
 
     #[inline(always)]
-    pub fn writing(&self) -> &'static Writing {
-        self.prewriter.writing
-    }
-
-    #[inline(always)]
     pub fn has_fastbox(&self) -> bool {
         self.fastbox.index().is_some()
+    }
+
+    /// The longest that the next message may be: at least [`MAX_MESSAGE`].
+    #[inline(always)]
+    pub fn longest(&self) -> usize {
+        match self.fastbox.has_ring() {
+            true => self.fastbox.ring.longest(),
+            false => MAX_MESSAGE,
+        }
     }
 
     /// Whether a short message would take the shortest path, and make no call.
@@ -304,7 +308,7 @@ impl Sender {
         params: &mut SendParams,
         contents: &mut C,
     ) -> bool {
-        let least = C::non_temporal_bytes(self.writing());
+        let least = C::non_temporal_bytes(self.prewriter.writing);
         let is_far = |len| {
             least.is_some_and(|least| {
                 (self.prewriter).prefers_memory(self.route(), traffic, len, least)
@@ -339,7 +343,7 @@ impl Sender {
             false
         } else if fastbox.has_ring() {
             fastbox
-                .ring_room(mailbox, CACHE_LINE + MAX_MESSAGE)
+                .ring_room(mailbox, CACHE_LINE + self.longest())
                 .is_some()
         } else {
             cells::has_large(mailbox)

@@ -138,13 +138,10 @@ impl Talker {
     }
 
     fn try_send_any(&mut self, random: &mut fastrand::Rng) -> bool {
-        let longest = [MAX_INLINE + 8, 700, MAX_MESSAGE][random.usize(..3)];
+        let most = self.sender.longest();
+        let longest = [MAX_INLINE + 8, 700, MAX_MESSAGE, most][random.usize(..4)];
         let len = random.usize(8..=longest);
-        self.try_send(
-            len,
-            if random.bool() { len } else { MAX_MESSAGE },
-            random.u64(..),
-        )
+        self.try_send(len, if random.bool() { len } else { most }, random.u64(..))
     }
 
     fn take_a_fastbox(&mut self, checker: &Checker) {
@@ -157,7 +154,7 @@ impl Talker {
 
 #[test]
 fn nothing_is_lost_or_reordered_as_counters_and_rings_wrap() {
-    let starts = [0, 1 << 16, 1 << 31, 1 << 32, 1 << 63].map(|edge: u64| edge.wrapping_sub(5));
+    let starts = [0, 1 << 14, 1 << 31, 1 << 32, 1 << 63].map(|edge: u64| edge.wrapping_sub(5));
     for (seed, start) in (0..).zip(starts) {
         for geometry in [
             SMALLEST,

@@ -3,7 +3,6 @@
 //! A name ends in its unit, unless its type has one. The tag says on which processor the value was
 //! measured; "by reason" marks a bound that was not. `docs/tuning.md` has the reasons.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::arch::{amd_family, is_intel};
@@ -61,8 +60,6 @@ pub struct Writing {
     pub prewrites_rings: bool,
     /// The shortest payload that we copy for a far receiver through memory: in a stream, and otherwise.
     pub non_temporal_bytes: [usize; 2],
-    /// Whether [`SHORT_RING_BYTES`] also holds for a far receiver.
-    pub shortens_far_rings: bool,
 }
 
 impl Writing {
@@ -70,13 +67,11 @@ impl Writing {
     pub const BY_VECTORS: Self = Self {
         prewrites_rings: true,
         non_temporal_bytes: NON_TEMPORAL_PACK_BYTES,
-        shortens_far_rings: true,
     };
     /// (Zen 5)
     pub const BY_STRINGS: Self = Self {
         prewrites_rings: false,
         non_temporal_bytes: [10 << 10; 2],
-        shortens_far_rings: false,
     };
 
     pub fn of_processor() -> &'static Self {
@@ -104,8 +99,12 @@ pub const BEAT_POLLS: u32 = 1024;
 pub const TICK: Duration = Duration::from_millis(100);
 /// The most that one poll takes from one sender. (Zen 4)
 pub const BATCH_MESSAGES: u64 = 64;
-/// UCP fills a packed message to its limit, or to the last element that fits, if more is to come. (By reason)
-pub const PACKED_FRAGMENT_BYTES: RangeInclusive<usize> = (8 << 10) - 32..=8 << 10;
+/// A packed fragment with more to come: one of UCP's, and two under one header. (By reason)
+pub const PACKED_FRAGMENT_BYTES: [usize; 2] = [8 << 10, (16 << 10) - 16];
+/// It may end this much sooner, at the last element that fits. (By reason)
+pub const FRAGMENT_SLACK_BYTES: usize = 32;
+/// While messages come in, a sender polls again after so many widened fragments. (Zen 5)
+pub const FRAGMENTS_BETWEEN_POLLS: u32 = 2;
 /// While some fastboxes are quiet, so many polls in a row look only at the busy one. (Zen 4)
 pub const QUICK_POLLS: u32 = 3;
 /// A receiver spares its senders their fence after so long awake: at first, and if it often sleeps. (By reason)
@@ -170,6 +169,8 @@ pub const PREWRITE_WAIT_POLLS: u8 = 28;
 pub const LONG_PACK_BYTES: usize = 1500;
 /// A packed message from the first size would push a whole ring out of the caches, and keeps to the second. (Zen 3)
 pub const SHORT_RING_BYTES: (u64, usize) = (3 << 20, 512 << 10);
+/// A packed rendezvous goes in at least so many fragments, as far as their limits allow. (Zen 5)
+pub const RENDEZVOUS_FRAGMENTS: usize = 8;
 /// After a long one, so many more are expected to be long. (By reason)
 pub const LONG_PACK_MESSAGES: u8 = 2;
 

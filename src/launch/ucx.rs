@@ -13,6 +13,9 @@ const SHARED_MEMORY: [&str; 8] = ["sm", "shm", "mm", "posix", "sysv", "xpmem", "
 /// UCX's default up to 1.15. Later releases lack `huge`, which comes into play only without `sysv`
 /// and `posix`.
 const DEFAULT_ALLOC_PRIO: &str = "md:sysv,md:posix,huge,thp,md:*,mmap,heap";
+/// By our costs, UCP's old protocols find no size from which to send a derived datatype by rendezvous.
+/// They then take this one, which is else infinite.
+const PACKED_RENDEZVOUS: (&str, &str) = ("UCX_RNDV_THRESH_FALLBACK", "256k");
 /// When it is loaded, UCX takes SIGHUP and the signals of a crash from the program's handlers.
 const KEEP_SIGNALS: [(&str, &str); 2] = [("UCX_DEBUG_SIGNO", "0"), ("UCX_HANDLE_ERRORS", "none")];
 
@@ -99,6 +102,9 @@ impl<'a> Config<'a> {
             let methods: Vec<&str> = [domain.as_str()].into_iter().chain(others).collect();
             variables.push(("UCX_ALLOC_PRIO", methods.join(",").into()));
         }
+
+        let (name, size) = PACKED_RENDEZVOUS;
+        variables.extend(self.get(name, size).map(|size| (name, size.into())));
 
         // The ranks may run in another folder.
         if let Some(folder) = &self.settings.report

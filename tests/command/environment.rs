@@ -87,6 +87,16 @@ fn puts_our_domain_before_the_users_methods() {
 }
 
 #[test]
+fn gives_packed_messages_a_rendezvous_unless_the_user_has_chosen() {
+    const NAME: &str = "UCX_RNDV_THRESH_FALLBACK";
+    let user = User::new();
+    assert_eq!(under_run(&user, &[])[NAME], "256k");
+    user.write("ucx.conf", "UCX_RNDV_THRESH_FALLBACK=1m\n");
+    assert_eq!(under_run(&user, &[])[NAME], "1m");
+    assert_eq!(under_run(&user, &[(NAME, "inf")])[NAME], "inf");
+}
+
+#[test]
 fn follows_a_renamed_transport() {
     let given = [("UCX_XPSHM_NAME", "other"), ("UCX_TLS", "sm")];
     assert_eq!(under_run(&User::new(), &given)["UCX_TLS"], "sm,other");

@@ -14,6 +14,7 @@ const UCT: &[&str] = &[
 const UCP: &[&str] = &[
     "ucp_side.c",
     "ucp_traffic.c",
+    "ucp_packed.c",
     "ucp_faults.c",
     "ucp_xpmem.c",
     "ucp_soak.c",

@@ -5,7 +5,7 @@
 use std::cell::Cell;
 
 use crate::am::format::Mailbox;
-use crate::am::ring::{Ring, most_room};
+use crate::am::ring::Ring;
 use crate::os::host::HUGE_PAGE_BYTES;
 
 /// The kernel refuses while the receiver is in a page fault there.
@@ -21,7 +21,8 @@ impl HugeRing {
     /// After a payload. Returns whether to call [`Self::ask_if_due`], when there is time for a system call.
     #[inline(always)]
     pub fn note(&self, ring: &Ring) -> bool {
-        let is_due = self.tries.get() < TRIES && ring.head() > HUGE_PAGE_BYTES - most_room();
+        let is_due =
+            self.tries.get() < TRIES && ring.head() > HUGE_PAGE_BYTES - ring.room_of_longest();
         is_due.then(|| self.is_due.set(true));
         is_due
     }

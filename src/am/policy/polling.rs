@@ -7,7 +7,9 @@ use std::cell::Cell;
 
 use super::traffic::TrafficPattern;
 use crate::am::format::{MAX_FASTBOXES, MAX_PAYLOAD};
-use crate::cpu::tuning::{BATCH_MESSAGES, PACKED_FRAGMENT_BYTES, QUICK_POLLS};
+use crate::cpu::tuning::{
+    BATCH_MESSAGES, FRAGMENT_SLACK_BYTES, PACKED_FRAGMENT_BYTES, QUICK_POLLS,
+};
 
 /// Sets of fastboxes are bit masks.
 #[derive(Default)]
@@ -147,7 +149,8 @@ impl Batch {
 /// Whether a payload is as long as one of its kind can be, so that UCP's message probably goes on.
 #[inline(always)]
 pub fn is_fragment(len: usize) -> bool {
-    len >= MAX_PAYLOAD || PACKED_FRAGMENT_BYTES.contains(&len)
+    let fills = |limit: usize| (limit - FRAGMENT_SLACK_BYTES..=limit).contains(&len);
+    len + FRAGMENT_SLACK_BYTES >= MAX_PAYLOAD || PACKED_FRAGMENT_BYTES.into_iter().any(fills)
 }
 
 #[inline(always)]

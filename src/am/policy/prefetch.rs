@@ -12,7 +12,7 @@ use crate::am::format::{Envelope, Mailbox, Place, RINGS, Slot};
 use crate::am::ring;
 use crate::cpu::tuning::{
     IN_FLIGHT_BYTES, LONG_PREFETCH_BYTES, PULLED_BYTES, READ_AHEAD_MESSAGES, STREAM_PREFETCH_BYTES,
-    UNPREWRITTEN_PREFETCH_BYTES,
+    UNPREWRITTEN_PREFETCH_BYTES, Writing,
 };
 use crate::cpu::{CACHE_LINE, copy};
 use crate::span::Span;
@@ -25,10 +25,10 @@ pub struct Prefetcher {
 }
 
 impl Prefetcher {
-    pub fn new(senders_prewrite: bool) -> Self {
+    pub fn new(writing: &Writing) -> Self {
         Self {
             expected: Cell::default(),
-            reads_ahead: senders_prewrite,
+            reads_ahead: writing.prewrites_rings,
         }
     }
 

@@ -40,6 +40,7 @@ pub mod component_attr_field {
 pub mod iface_param_field {
     pub const STATS_ROOT: u64 = 1 << 4;
     pub const RX_HEADROOM: u64 = 1 << 5;
+    pub const ERR_HANDLER: u64 = 1 << 7;
     pub const AM_ALIGNMENT: u64 = 1 << 16;
     pub const AM_ALIGN_OFFSET: u64 = 1 << 17;
 }

@@ -26,6 +26,9 @@ const INTERNAL: &[&str] = &[
     "uct/api/v2/uct_v2.h",
     "uct/base/uct_md.h",
     "uct/base/uct_iface.h",
+    "ucp/core/ucp_request.h",
+    "ucp/proto/proto_multi.h",
+    "ucp/tag/eager.h",
 ];
 
 /// The releases that `ci/setup` installs, and their prefixes. conda-forge never built 1.21, and 1.23
@@ -96,7 +99,7 @@ fn claim_public(claims: &mut Claims, release: &Release) {
     fields!(claims, BaseEp, "uct_ep_t": iface);
     fields!(claims, BaseIface, "uct_iface_t": ops);
     fields!(claims, IfaceParams, "uct_iface_params_t":
-        field_mask, stats_root, rx_headroom, am_alignment, am_align_offset, features);
+        field_mask, stats_root, rx_headroom, err_handler, am_alignment, am_align_offset, features);
     fields!(claims, EpParams, "uct_ep_params_t":
         field_mask, iface, user_data, dev_addr, iface_addr, dev_addr_length @ 18, iface_addr_length @ 18);
     fields!(claims, IfaceAttr, "uct_iface_attr_t":
@@ -158,6 +161,11 @@ fn claim_internal(claims: &mut Claims, release: &Release) {
         field_mask @ 15, device_addr @ 15, iface_addr @ 15, info_string @ 15, info_string_length @ 15, scope @ 15,
         device_addr_length @ 18, iface_addr_length @ 18);
     fields!(claims, IsConnectedParams, "uct_ep_is_connected_params_t": field_mask @ 16, device_addr @ 16, iface_addr @ 16);
+    fields!(claims, ucp::PackContext, "ucp_proto_multi_pack_ctx_t": req, max_payload);
+    claims.field("ucp_request_t", "id", offset_of!(ucp::PackContext, max_payload), 8);
+    for header in ["ucp_request_data_hdr_t", "ucp_eager_middle_hdr_t"] {
+        claims.holds(format!("sizeof({header}) == {}", ucp::FRAGMENT_HEADER_BYTES));
+    }
     fields!(claims, MemRegParams, "uct_md_mem_reg_params_t": field_mask @ 14, flags @ 14);
     fields!(claims, MemDeregParams, "uct_md_mem_dereg_params_t": field_mask, flags, memh, comp);
     fields!(claims, MkeyPackParams, "uct_md_mkey_pack_params_t": field_mask, flags);

@@ -33,8 +33,12 @@ impl Library {
 
     /// The libuct that has this function, if it is a libuct's.
     pub fn defining(function: *const c_void) -> Option<Self> {
-        let library = Self::holding(function)?;
-        (Self::holding(library.symbol(IN_LIBUCT)?)? == library).then_some(library)
+        Self::holding_both(function, IN_LIBUCT)
+    }
+
+    fn holding_both(address: *const c_void, name: &CStr) -> Option<Self> {
+        let library = Self::holding(address)?;
+        (Self::holding(library.symbol(name)?)? == library).then_some(library)
     }
 
     fn holding(address: *const c_void) -> Option<Self> {
@@ -148,6 +152,10 @@ impl Library {
             // SAFETY: if the table is wrong, this is still within the data of a loaded library.
             .find(|&component| unsafe { std::slice::from_raw_parts(component, name.len()) } == name)
     }
+}
+
+pub fn is_in_libucp(function: *const c_void) -> bool {
+    Library::holding_both(function, c"ucp_worker_create").is_some()
 }
 
 pub fn has_mpi() -> bool {

@@ -1,4 +1,4 @@
-//! The little of UCP's public interface that the plugin uses.
+//! The little of UCP that the plugin uses.
 
 use std::ffi::{c_char, c_uint, c_void};
 
@@ -38,4 +38,14 @@ pub struct EpAttr {
     pub entries: *mut *const c_char,
     pub num_entries: c_uint,
     pub entry_size: usize,
+}
+
+/// The size of `ucp_request_data_hdr_t` and of `ucp_eager_middle_hdr_t`, which are internal.
+pub const FRAGMENT_HEADER_BYTES: usize = 16;
+
+/// The start of `ucp_proto_multi_pack_ctx_t`, which is internal.
+#[repr(C)]
+pub struct PackContext {
+    pub req: *mut c_void,
+    pub max_payload: usize,
 }

@@ -4,6 +4,7 @@ mod descriptors;
 mod held;
 mod one_sided;
 mod packed;
+mod packer;
 mod receive;
 mod rendezvous;
 mod send;

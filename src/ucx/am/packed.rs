@@ -3,16 +3,17 @@
 
 use std::ffi::{c_uint, c_void};
 
+use super::packer::Packer;
 use super::send::{check, check_peer_if_asked, send};
 use super::state::{Am, BUFFERED, Connection};
-use crate::am::{Contents, InPlace, Parts, SendParams};
-use crate::boundary::enter;
+use crate::am::{Contents, InPlace, MAX_PAYLOAD, Parts, SendParams, Sender};
 use crate::cpu::tuning::{
     HUGE_PACK_BYTES, LONG_PACK_BYTES, LONG_PACK_MESSAGES, NON_TEMPORAL_PACK_BYTES,
-    SHORT_RING_BYTES, Writing,
+    RENDEZVOUS_FRAGMENTS, SHORT_RING_BYTES, Writing,
 };
 use crate::span::SpanMut;
-use crate::ucx::abi::PackCallback;
+use crate::ucx::abi::ucp::FRAGMENT_HEADER_BYTES;
+use crate::ucx::abi::{PackCallback, Status};
 use crate::ucx::base::objects::Ep;
 use crate::ucx::calls::length;
 use crate::ucx::quirks::{self, EAGER_MIDDLE, MAX_BCOPY, RENDEZVOUS_DATA};
@@ -62,110 +63,115 @@ pub unsafe extern "C" fn am_bcopy(
     argument: *mut c_void,
     flags: c_uint,
 ) -> isize {
-    let send = match id {
-        EAGER_MIDDLE => later_fragment::<EAGER_MIDDLE>,
-        RENDEZVOUS_DATA => later_fragment::<RENDEZVOUS_DATA>,
-        _ => any_message,
-    };
-    // SAFETY: the same arguments.
-    unsafe { send(ep, id, pack, argument, flags) }
+    // SAFETY: these are UCX's.
+    let packer = unsafe { Packer::new(pack, argument) };
+    length(|| match id {
+        EAGER_MIDDLE | RENDEZVOUS_DATA if ep.iface().state.belongs_to_ucp => {
+            // SAFETY: as just checked.
+            later_fragment(ep, id, unsafe { packer.of_later_fragment() }, flags)
+        }
+        _ => {
+            check(ep, id, 0, 0)?;
+            any_message(ep, id | BUFFERED, MAX_BCOPY, packer, flags)
+        }
+    })
 }
 
 /// It is packed where it will be read, unless that is far.
-unsafe extern "C" fn later_fragment<const ID: u8>(
-    ep: &Ep<Am>,
-    _: u8,
-    pack: PackCallback,
-    argument: *mut c_void,
-    flags: c_uint,
-) -> isize {
+#[inline(never)]
+fn later_fragment(ep: &Ep<Am>, id: u8, packer: Packer, flags: c_uint) -> Result<usize, Status> {
+    // UCP keeps none of a rendezvous's.
+    let am_id = if id == EAGER_MIDDLE {
+        id | BUFFERED
+    } else {
+        id
+    };
+    let Some(connection @ Connection { sender, .. }) = ep.state.connection.get() else {
+        return any_message(ep, am_id, MAX_BCOPY, packer, flags);
+    };
     let (held, fragments) = (&ep.state.held, &ep.state.fragments);
-    let (len, mut is_far) = (fragments.likely_len(), false);
-    let is_in_place = |Connection { sender, .. }: &&Connection| {
-        is_far = sender.is_far() == Some(true);
-        !sender.is_congested() && !held.has_gate.get() && (len >= HUGE_PACK_BYTES || !is_far)
+    let len = fragments.likely_len();
+    let capacity = match id {
+        _ if !packer.widens() => MAX_BCOPY,
+        EAGER_MIDDLE => MAX_PAYLOAD,
+        _ => rendezvous_fragment(len, sender),
     };
-    let Some(connection @ Connection { sender, .. }) = enter(|| ep.clear_way().filter(is_in_place))
-    else {
-        // SAFETY: the same arguments.
-        return unsafe { any_message(ep, ID, pack, argument, flags) };
-    };
-    if len >= SHORT_RING_BYTES.0 && (!is_far || sender.writing().shortens_far_rings) {
-        sender.keep_ring_within(SHORT_RING_BYTES.1);
+    let is_far = sender.is_far() == Some(true);
+    let is_hindered = ep.clear_way().is_none() || sender.is_congested() || held.has_gate.get();
+    let sent = if is_hindered || is_far && len < HUGE_PACK_BYTES {
+        any_message(ep, am_id, capacity, packer, flags)
+    } else {
+        if len >= SHORT_RING_BYTES.0 {
+            sender.keep_ring_within(SHORT_RING_BYTES.1);
+        }
+        let params = SendParams {
+            am_id,
+            capacity,
+            // With its header of 16 bytes, it is then aligned like a block that glibc has mapped.
+            origin: fragments.next_offset(),
+        };
+        let contents = InPlace(|buffer: SpanMut| pack_into(ep, id, packer, buffer));
+        ep.send_over(connection, params, contents)
+    }?;
+    if sent > MAX_BCOPY {
+        let left = &ep.iface().state.fragments_until_poll;
+        left.set(left.get().saturating_sub(1));
     }
-    let params = SendParams {
-        // UCP keeps none of a rendezvous's.
-        am_id: if ID == EAGER_MIDDLE {
-            ID | BUFFERED
-        } else {
-            ID
-        },
-        capacity: MAX_BCOPY,
-        // With its header of 16 bytes, it is then aligned like a block that glibc has mapped.
-        origin: fragments.next_offset(),
-    };
-    let contents = InPlace(
-        #[inline(always)]
-        // SAFETY: these are UCX's, and the buffer has the capacity above.
-        |buffer: SpanMut| unsafe { pack_into(ep, ID, (pack, argument), buffer) },
-    );
-    length(|| ep.send_over(connection, params, contents))
+    // UCP only asserts that it is within the limit.
+    Ok(sent.min(MAX_BCOPY))
 }
 
-/// # Safety
-/// UCX has passed the callback and its argument, for a message that is now sure to be sent.
+/// Longer fragments cost less, and shorter ones let the receiver start sooner.
 #[inline(always)]
-unsafe fn pack_into(
-    ep: &Ep<Am>,
-    id: u8,
-    (pack, argument): (PackCallback, *mut c_void),
-    buffer: SpanMut,
-) -> usize {
-    let buffer = buffer.part(0, MAX_BCOPY);
-    // SAFETY: the callback writes at most `max_bcopy` bytes.
-    let len = unsafe { pack(buffer.as_ptr().cast(), argument) }.min(MAX_BCOPY);
+fn rendezvous_fragment(message_len: u64, sender: &Sender) -> usize {
+    let most = sender.longest() - FRAGMENT_HEADER_BYTES;
+    let payload = (message_len as usize / RENDEZVOUS_FRAGMENTS).clamp(1, most);
+    (FRAGMENT_HEADER_BYTES + (1 << payload.ilog2())).max(MAX_PAYLOAD)
+}
+
+/// For a message that is now sure to be sent.
+#[inline(always)]
+fn pack_into(ep: &Ep<Am>, id: u8, packer: Packer, buffer: SpanMut) -> usize {
+    let len = packer.pack(buffer);
     (ep.state.fragments).note(&ep.iface().state.access.counters, (id, len), [*buffer]);
     len
 }
 
 #[inline(never)]
-unsafe extern "C" fn any_message(
+fn any_message(
     ep: &Ep<Am>,
-    id: u8,
-    pack: PackCallback,
-    argument: *mut c_void,
+    am_id: u8,
+    capacity: usize,
+    packer: Packer,
     flags: c_uint,
-) -> isize {
-    // SAFETY: these are UCX's, and a message is packed only once it has its place.
-    let pack = |buffer: SpanMut| unsafe { pack_into(ep, id, (pack, argument), buffer) };
+) -> Result<usize, Status> {
+    let id = am_id & !BUFFERED;
+    let pack = |buffer: SpanMut| pack_into(ep, id, packer, buffer.part(0, capacity));
     let params = SendParams {
-        am_id: id | BUFFERED,
-        capacity: MAX_BCOPY,
+        am_id,
+        capacity,
         origin: 0,
     };
-    length(|| {
-        check(ep, id, 0, 0)?;
-        ep.iface().state.with_scratch(MAX_BCOPY, |scratch| {
-            let (scratch, likely_long) = (SpanMut::of(scratch), &ep.state.likely_long_packs);
-            let contents = Packed {
-                pack,
-                is_likely_short: likely_long.get() == 0 || !quirks::carries_data(id),
-                scratch,
-                len: None,
-            };
-            let sent = send(ep, params, contents, None).map(|(len, _)| len);
-            match sent {
-                Ok(LONG_PACK_BYTES..) => likely_long.set(LONG_PACK_MESSAGES),
-                Ok(_) if quirks::carries_data(id) => {
-                    likely_long.set(likely_long.get().saturating_sub(1))
-                }
-                _ => {}
+    ep.iface().state.with_scratch(capacity, |scratch| {
+        let (scratch, likely_long) = (SpanMut::of(scratch), &ep.state.likely_long_packs);
+        let contents = Packed {
+            pack,
+            is_likely_short: likely_long.get() == 0 || !quirks::carries_data(id),
+            scratch,
+            len: None,
+        };
+        let sent = send(ep, params, contents, None).map(|(len, _)| len);
+        match sent {
+            Ok(LONG_PACK_BYTES..) => likely_long.set(LONG_PACK_MESSAGES),
+            Ok(_) if quirks::carries_data(id) => {
+                likely_long.set(likely_long.get().saturating_sub(1))
             }
-            check_peer_if_asked(ep, flags);
-            sent.or_else(|refusal| {
-                let counts_as_sent = quirks::UNPURGEABLE.contains(&id) && ep.awaits_purge();
-                counts_as_sent.then(|| pack(scratch)).ok_or(refusal)
-            })
+            _ => {}
+        }
+        check_peer_if_asked(ep, flags);
+        sent.or_else(|refusal| {
+            let counts_as_sent = quirks::UNPURGEABLE.contains(&id) && ep.awaits_purge();
+            counts_as_sent.then(|| pack(scratch)).ok_or(refusal)
         })
     })
 }

@@ -40,6 +40,10 @@ pub struct Am {
     /// The endpoint whose ring is made ready for its next message, after some idle polls.
     pub(super) to_prepare: Cell<Option<Rc<Ep<Self>>>>,
     pub(super) idle_polls_to_prepare: Cell<u8>,
+    /// The ids and callbacks of its messages are UCP's, and no other user's of UCT.
+    pub(super) belongs_to_ucp: bool,
+    /// How many more widened fragments may be sent before the next poll.
+    pub(super) fragments_until_poll: Cell<u32>,
     pub(super) address: Address,
     pub(super) block: Block,
 }

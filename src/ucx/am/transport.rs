@@ -10,8 +10,8 @@ use super::descriptors::Descriptors;
 use super::held::Then;
 use super::state::{Am, Connection, EpState};
 use super::{one_sided, packed, receive, send};
-use crate::am::{Geometry, MAX_PAYLOAD, Receiver};
-use crate::cpu::tuning::MAILBOX_PADDING_BYTES;
+use crate::am::{Geometry, MAX_IN_RING, MAX_PAYLOAD, Receiver};
+use crate::cpu::tuning::{FRAGMENTS_BETWEEN_POLLS, MAILBOX_PADDING_BYTES};
 use crate::error::{Error, Result};
 use crate::os::guard::Cover;
 use crate::os::host::{page_size, random};
@@ -19,8 +19,8 @@ use crate::peer::wire::Address;
 use crate::rma::access::Access;
 use crate::rma::remote_key::{Mappable, RemoteKey};
 use crate::runtime::Runtime;
-use crate::ucx::abi::flags::{atomic_op, iface, md};
-use crate::ucx::abi::{AtomicCaps, Function, IfaceAttr, IfaceOps, IfaceParams, Status};
+use crate::ucx::abi::flags::{atomic_op, iface, iface_param_field, md};
+use crate::ucx::abi::{AtomicCaps, Function, IfaceAttr, IfaceOps, IfaceParams, Status, library};
 use crate::ucx::base::cost::{self, Cost};
 use crate::ucx::base::objects::{Ep, Iface};
 use crate::ucx::base::pending::{Notice, Request};
@@ -94,10 +94,10 @@ impl Interface for Am {
         let padding = random() as usize % MAILBOX_PADDING_BYTES / page_size() * page_size();
         let block = local.arena.allocate(geometry.bytes() + padding)?;
         // A failed allocation would abort, so the room for those that follow is asked for first.
-        let mut scratch = Vec::new();
-        (scratch.try_reserve_exact(one_sided::MAX_BCOPY + SET_UP_BYTES))
+        let (mut scratch, len) = (Vec::new(), one_sided::MAX_BCOPY.max(MAX_IN_RING));
+        (scratch.try_reserve_exact(len + SET_UP_BYTES))
             .map_err(|_| Error::System("allocating memory", Errno::ENOMEM))?;
-        scratch.shrink_to(one_sided::MAX_BCOPY);
+        scratch.shrink_to(len);
         let address = local.address_of(&block, Self::KIND);
         let names = (local.id.token, address.serial);
         let receiver = Receiver::new(block.mapping(), geometry, names, settings.max_unexpected, 0);
@@ -109,6 +109,9 @@ impl Interface for Am {
             scratch: Cell::new(scratch),
             to_prepare: Cell::new(None),
             idle_polls_to_prepare: Cell::new(0),
+            belongs_to_ucp: params.field_mask & iface_param_field::ERR_HANDLER != 0
+                && library::is_in_libucp(params.err_handler),
+            fragments_until_poll: Cell::new(u32::MAX),
             address,
             block,
         })
@@ -127,7 +130,15 @@ impl Interface for Am {
         if count == 0 && state.idle_polls_to_prepare.get() > 0 {
             state.prepare_soon();
         }
+        state.fragments_until_poll.set(match count {
+            0 => u32::MAX,
+            _ => FRAGMENTS_BETWEEN_POLLS,
+        });
         count
+    }
+
+    fn is_poll_due(&self) -> bool {
+        self.fragments_until_poll.get() == 0
     }
 
     #[inline(always)]

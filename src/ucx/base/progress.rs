@@ -111,7 +111,7 @@ fn attend_to_endpoints<T: Transport>(iface: &Iface<T>) -> usize {
                 place.and_then(|place| waiting.remove(place));
             }
         }
-        if count == before {
+        if count == before || iface.state.is_poll_due() {
             break;
         }
     }

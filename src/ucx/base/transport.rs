@@ -53,6 +53,10 @@ pub trait Interface: State {
     fn address(&self) -> Address;
     /// Returns how much was done.
     fn poll(iface: &Iface<Self>) -> usize;
+    /// Whether pending requests have done so much since the last poll that they should wait for the next.
+    fn is_poll_due(&self) -> bool {
+        false
+    }
     /// After a poll: how many more may be left to [`Self::looks_idle`] and [`Self::poll_quickly`].
     fn quick_polls(&self) -> u32 {
         u32::MAX
