@@ -11,7 +11,7 @@
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::format::{Envelope, Mailbox, Place, Slot, arrived, claim};
+use super::format::{Envelope, Mailbox, Slot, arrived, claim};
 use super::policy::lines::Lines;
 use crate::peer::owner::OwnerId;
 
@@ -79,21 +79,31 @@ impl Producer {
         }
     }
 
+    #[inline(always)]
+    fn first_guess(&self, mailbox: &Mailbox) -> u64 {
+        let hint = mailbox.control.fifo_hint.load(Relaxed);
+        later(hint, self.next.get().unwrap_or(hint))
+    }
+
+    /// This position, or the tail if that is later. `None` if its slot has yet to be read.
+    #[inline(always)]
+    fn first_read(&self, mailbox: &Mailbox, position: u64) -> Option<u64> {
+        let len = mailbox.fifo.len() as u64;
+        if position.wrapping_sub(self.tail.get()) < len {
+            return Some(position);
+        }
+        // Pairs with the release in `free_slots`.
+        let tail = mailbox.control.fifo_tail.load(Acquire);
+        self.tail.set(tail);
+        Some(later(position, tail)).filter(|position| position.wrapping_sub(tail) < len)
+    }
+
     /// The first position that `take` accepts, of those whose slots have been read.
     #[inline(always)]
     fn search(&self, mailbox: &Mailbox, take: impl Fn(u64) -> bool) -> Option<u64> {
-        let (control, len) = (&mailbox.control, mailbox.fifo.len() as u64);
-        let hint = control.fifo_hint.load(Relaxed);
-        let mut position = later(hint, self.next.get().unwrap_or(hint));
-        for _ in 0..2 * len {
-            if position.wrapping_sub(self.tail.get()) >= len {
-                // Pairs with the release in `Consumer::step_to`.
-                self.tail.set(control.fifo_tail.load(Acquire));
-                position = later(position, self.tail.get());
-                if position.wrapping_sub(self.tail.get()) >= len {
-                    return None;
-                }
-            }
+        let mut position = self.first_guess(mailbox);
+        for _ in 0..2 * mailbox.fifo.len() {
+            position = self.first_read(mailbox, position)?;
             if take(position) {
                 return Some(position);
             }
@@ -105,24 +115,34 @@ impl Producer {
     /// Returns a position, which the caller must [publish].
     #[inline(always)]
     pub fn claim(&self, mailbox: &Mailbox) -> Option<u64> {
-        let len = mailbox.fifo.len() as u64;
-        let position = self.search(mailbox, |position| {
-            let word = mailbox.fifo_claim(position);
-            let ours = Claim::new(position.wrapping_add(len), self.index);
-            // A load alone would fetch the line only to share it.
-            Lines::at(word, 0).own();
-            let mut seen = Claim(word.load(Relaxed));
-            while seen.is_free_at(position) {
-                match word.compare_exchange(seen.0, ours.0, AcqRel, Relaxed) {
-                    Ok(_) => return true,
-                    Err(now) => seen = Claim(now),
+        self.search(mailbox, |position| self.take(mailbox, position))
+    }
+
+    /// The same, but it gives up if another sender is quicker.
+    #[inline(always)]
+    pub fn claim_at_once(&self, mailbox: &Mailbox) -> Option<u64> {
+        (self.first_read(mailbox, self.first_guess(mailbox)))
+            .filter(|&position| self.take(mailbox, position))
+    }
+
+    #[inline(always)]
+    fn take(&self, mailbox: &Mailbox, position: u64) -> bool {
+        let (word, hint) = (mailbox.fifo_claim(position), &mailbox.control.fifo_hint);
+        let ours = Claim::new(position.wrapping_add(mailbox.fifo.len() as u64), self.index);
+        // A load alone would fetch the line only to share it.
+        Lines::at(word, 0).own();
+        let mut seen = word.load(Relaxed);
+        while Claim(seen).is_free_at(position) {
+            match word.compare_exchange(seen, ours.0, AcqRel, Relaxed) {
+                Ok(_) => {
+                    self.next.set(Some(position.wrapping_add(1)));
+                    hint.store(position.wrapping_add(1), Relaxed);
+                    return true;
                 }
+                Err(now) => seen = now,
             }
-            false
-        })?;
-        self.next.set(Some(position.wrapping_add(1)));
-        (mailbox.control.fifo_hint).store(position.wrapping_add(1), Relaxed);
-        Some(position)
+        }
+        false
     }
 
     /// How many positions after this one are known to have been read in their last lap.
@@ -149,13 +169,22 @@ impl Producer {
 }
 
 #[inline(always)]
-pub fn publish(mailbox: &Mailbox, position: u64, envelope: Envelope) {
-    (mailbox.fifo_slot(position).envelope).store(envelope.numbered(position).0, Release);
+pub fn publish(slot: &Slot, position: u64, envelope: Envelope) {
+    slot.envelope.store(envelope.numbered(position).0, Release);
+}
+
+/// Four times a lap, gives senders the slots before `next`.
+#[inline(always)]
+fn free_slots(mailbox: &Mailbox, lap: usize, next: u64) {
+    if next & (lap as u64 - 1) >> 2 == 0 {
+        mailbox.control.fifo_tail.store(next, Release);
+    }
 }
 
 /// The receiver's side.
 pub struct Consumer {
     next: Cell<u64>,
+    next_at_last_look: Cell<u64>,
     /// Their positions, oldest first.
     stragglers: RefCell<Vec<u64>>,
     has_stragglers: Cell<bool>,
@@ -180,6 +209,7 @@ impl Consumer {
         }
         Self {
             next: Cell::new(start),
+            next_at_last_look: Cell::new(start),
             stragglers: RefCell::new(Vec::with_capacity(mailbox.fifo.len())),
             has_stragglers: Cell::new(false),
             voids: Cell::new(0),
@@ -209,6 +239,32 @@ impl Consumer {
         is_claimed(mailbox, self.next()) || self.is_irregular()
     }
 
+    /// The same for a poll of many in a row. The claims are read only if nothing has come since the last, as
+    /// that takes their line from the senders.
+    #[inline(always)]
+    pub fn looks_busy(&self, mailbox: &Mailbox) -> bool {
+        let next = self.next();
+        match self.next_at_last_look.replace(next) == next {
+            true => self.is_busy(mailbox),
+            false => {
+                arrived(&mailbox.fifo_slot(next).envelope, next).is_some() || self.is_irregular()
+            }
+        }
+    }
+
+    /// The next message and its slot, if [`Self::take_short`] would take it. [`Self::step`] must follow.
+    #[inline(always)]
+    pub fn next_short<'a>(&self, mailbox: &'a Mailbox) -> Option<(&'a Slot, Envelope)> {
+        let slot = mailbox.fifo_slot(self.next());
+        let envelope = Envelope(slot.envelope.load(Acquire));
+        (envelope.is_plain_number(self.next()) && self.is_regular()).then_some((slot, envelope))
+    }
+
+    #[inline(always)]
+    fn is_regular(&self) -> bool {
+        !self.has_stragglers.get() && self.voids.get() == 0
+    }
+
     /// Hands the message at some position to `deliver`, if there is any.
     #[inline(always)]
     pub fn take(&self, mailbox: &Mailbox, deliver: impl Fn(Envelope, u64)) -> bool {
@@ -223,21 +279,32 @@ impl Consumer {
         }
     }
 
-    /// The same for as long as messages lie in their slots, open no fastbox, and `deliver` returns true.
+    /// The same for up to `most` messages in a row that lie in their slots and open no fastbox. Returns their
+    /// number. `deliver` also gets how many went before.
     #[inline(always)]
-    pub fn take_short(&self, mailbox: &Mailbox, mut deliver: impl FnMut(Envelope, &Slot) -> bool) {
-        let (mut next, slots) = (self.next(), &*mailbox.fifo);
-        let mut goes_on = !self.has_stragglers.get() && self.voids.get() == 0;
-        while goes_on {
-            let slot = &slots[next as usize & (slots.len() - 1)];
-            let is_plain = |it: &Envelope| it.place() == Place::Inline && it.opens().is_none();
-            let Some(envelope) = arrived(&slot.envelope, next).filter(is_plain) else {
+    pub fn take_short(
+        &self,
+        mailbox: &Mailbox,
+        most: u64,
+        deliver: impl Fn(Envelope, &Slot, u64),
+    ) -> u64 {
+        let (start, slots, mut taken) = (self.next(), &*mailbox.fifo, 0);
+        let most = if self.is_regular() { most } else { 0 };
+        while taken < most {
+            let position = start.wrapping_add(taken);
+            let slot = &slots[position as usize & (slots.len() - 1)];
+            let envelope = Envelope(slot.envelope.load(Acquire));
+            if !envelope.is_plain_number(position) {
                 break;
-            };
-            goes_on = deliver(envelope, slot);
-            next = next.wrapping_add(1);
-            self.step_to(mailbox, next);
+            }
+            deliver(envelope, slot, taken);
+            taken += 1;
+            free_slots(mailbox, slots.len(), position.wrapping_add(1));
         }
+        if taken > 0 {
+            self.stand_at(mailbox, start.wrapping_add(taken));
+        }
+        taken
     }
 
     #[inline(never)]
@@ -305,18 +372,16 @@ impl Consumer {
     }
 
     #[inline(always)]
-    fn step(&self, mailbox: &Mailbox) {
-        self.step_to(mailbox, self.next().wrapping_add(1));
+    pub fn step(&self, mailbox: &Mailbox) {
+        let next = self.next().wrapping_add(1);
+        self.stand_at(mailbox, next);
+        free_slots(mailbox, mailbox.fifo.len(), next);
     }
 
     #[inline(always)]
-    fn step_to(&self, mailbox: &Mailbox, next: u64) {
+    fn stand_at(&self, mailbox: &Mailbox, next: u64) {
         self.next.set(next);
         mailbox.control.fifo_read.store(next, Relaxed);
-        // Four times a lap.
-        if next & (mailbox.fifo.len() as u64 - 1) >> 2 == 0 {
-            mailbox.control.fifo_tail.store(next, Release);
-        }
     }
 
     fn resolve(&self, mailbox: &Mailbox, straggler: u64) {

@@ -348,6 +348,7 @@ pub struct Envelope(pub u64);
 
 impl Envelope {
     const NUMBER_MASK: u32 = 0x7fff;
+    const PLACE_MASK: u32 = 3 << 15;
 
     #[inline(always)]
     pub fn new(place: Place, am_id: u8, len: usize, position: usize) -> Self {
@@ -386,9 +387,15 @@ impl Envelope {
     /// Whether it is that message, and all of it lies in the first cache line of its slot.
     #[inline(always)]
     pub fn is_short_number(self, count: u64) -> bool {
-        const PLACE_MASK: u32 = 3 << 15;
-        self.0 as u32 & (Self::NUMBER_MASK | PLACE_MASK) == Self::number(count)
+        self.0 as u32 & (Self::NUMBER_MASK | Self::PLACE_MASK) == Self::number(count)
             && 8 + self.len() <= CACHE_LINE
+    }
+
+    /// Whether it is that message of the FIFO, lies in its slot, and opens no fastbox.
+    #[inline(always)]
+    pub fn is_plain_number(self, position: u64) -> bool {
+        let mask = u64::from(Self::NUMBER_MASK | Self::PLACE_MASK) | 0x3f << 56;
+        self.0 & mask == u64::from(Self::number(position))
     }
 
     #[inline(always)]

@@ -127,7 +127,7 @@ impl Receiver {
                 }
             }
         }
-        if self.fifo.is_busy(&self.mailbox) {
+        if self.fifo.looks_busy(&self.mailbox) {
             count += self.exclusively(|| self.drain_fifo(handle));
         }
         if self.mailbox.control.requests.load(Relaxed) != 0 {
@@ -212,29 +212,32 @@ impl Receiver {
     /// The smallest messages get a loop that does little else.
     #[inline(never)]
     fn drain_fifo(&self, handle: &impl Fn(Message)) -> usize {
-        let mut count = 0;
-        let mut goes_on = true;
-        self.fifo.take_short(
-            &self.mailbox,
-            #[inline(always)]
-            |envelope, slot| {
-                let streaming = self.traffic.receive_by_fifo();
-                if count >= READ_AHEAD_MESSAGES {
-                    prefetch::in_backlog(&self.mailbox, self.fifo.next(), envelope.len());
-                } else if !streaming {
-                    let next = || self.mailbox.fifo_slot(self.fifo.next().wrapping_add(1));
-                    self.prefetcher.for_slot(slot, next, envelope.len());
-                }
-                deliver(envelope, slot.payload.span(), handle);
-                count += 1;
-                goes_on = streaming && count < BATCH_MESSAGES;
-                goes_on
-            },
-        );
+        let (mut count, mut goes_on) = (0, true);
+        if self.traffic.next_is_of_stream() {
+            let start = self.fifo.next();
+            count = self.fifo.take_short(
+                &self.mailbox,
+                BATCH_MESSAGES,
+                #[inline(always)]
+                |envelope, slot, taken| {
+                    if taken >= READ_AHEAD_MESSAGES {
+                        prefetch::in_backlog(
+                            &self.mailbox,
+                            start.wrapping_add(taken),
+                            envelope.len(),
+                        );
+                    }
+                    deliver(envelope, slot.payload.span(), handle);
+                },
+            );
+        } else if let Some((slot, envelope)) = self.fifo.next_short(&self.mailbox) {
+            return self.take_inline_from_fifo(slot, envelope, handle);
+        }
         if count > 0 {
+            self.traffic.receive_by_fifo(count as u32);
             self.polling.note_fifo(0);
             // With no message there, `take` would look at the claims, and take their line from the senders.
-            goes_on = goes_on && self.fifo_has_arrived();
+            goes_on = count < BATCH_MESSAGES && self.fifo_has_arrived();
         }
         while goes_on && self.take_from_fifo(handle) {
             count += 1;
@@ -248,7 +251,7 @@ impl Receiver {
     #[inline(never)]
     fn take_from_fifo(&self, handle: &impl Fn(Message)) -> bool {
         self.fifo.take(&self.mailbox, |envelope, position| {
-            let streaming = self.traffic.receive_by_fifo();
+            let streaming = self.traffic.receive_by_fifo(1);
             self.polling.note_fifo(envelope.len());
             let buffer = match envelope.place() {
                 Place::Inline => Some(self.mailbox.fifo_slot(position).payload.span()),

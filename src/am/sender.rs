@@ -230,31 +230,46 @@ impl Sender {
         Ok(self.sent(len, non_temporal))
     }
 
-    /// The same without a fastbox.
+    /// The same without a fastbox. `None` leaves the message to [`Self::send`].
     #[inline(always)]
     pub fn send_in_fifo_slot(
         &self,
         traffic: &TrafficPattern,
         params: SendParams,
         contents: impl Contents,
-    ) -> Result<Sent, Full> {
-        let position = self.fifo.claim(&self.mailbox).ok_or(Full)?;
-        let buffer = self.mailbox.fifo_slot(position).payload.span();
-        let len = write(contents, buffer, 0, params.capacity, false);
-        let envelope = Envelope::new(Place::Inline, params.am_id, len, 0);
-        self.publish_in_fifo(traffic, position, envelope);
-        Ok(self.sent(len, false))
+    ) -> Option<Sent> {
+        let position =
+            (self.leasing.can_pass()).then(|| self.fifo.claim_at_once(&self.mailbox))??;
+        let slot = self.mailbox.fifo_slot(position);
+        let len = write(contents, slot.payload.span(), 0, params.capacity, false);
+        fifo::publish(
+            slot,
+            position,
+            Envelope::new(Place::Inline, params.am_id, len, 0),
+        );
+        self.leasing.pass();
+        self.after_fifo(traffic, position, len);
+        Some(self.sent(len, false))
     }
 
     #[inline(always)]
     fn publish_in_fifo(&self, traffic: &TrafficPattern, position: u64, envelope: Envelope) {
         let leased = (self.leasing).consider(self.route(), traffic, (self.us, position));
-        fifo::publish(&self.mailbox, position, envelope.opening(leased));
-        let room = self.fifo.room_after(&self.mailbox, position);
+        fifo::publish(
+            self.mailbox.fifo_slot(position),
+            position,
+            envelope.opening(leased),
+        );
         let inline = match envelope.place() {
             Place::Inline => envelope.len(),
             _ => 0,
         };
+        self.after_fifo(traffic, position, inline);
+    }
+
+    #[inline(always)]
+    fn after_fifo(&self, traffic: &TrafficPattern, position: u64, inline: usize) {
+        let room = self.fifo.room_after(&self.mailbox, position);
         (self.prewriter).after_fifo(&self.mailbox, traffic, (position, room), inline);
     }
 

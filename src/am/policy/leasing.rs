@@ -39,6 +39,18 @@ impl Leasing {
             .then(|| self.try_lease(route, traffic, (us, position)))?
     }
 
+    /// Whether [`Self::consider`] would only count the next message, as [`Self::pass`] does.
+    #[inline(always)]
+    pub fn can_pass(&self) -> bool {
+        let sends = self.fifo_sends.get();
+        sends != 0 && !sends.wrapping_add(1).is_multiple_of(LEASE_MESSAGES)
+    }
+
+    #[inline(always)]
+    pub fn pass(&self) {
+        self.fifo_sends.set(self.fifo_sends.get().wrapping_add(1));
+    }
+
     #[inline(never)]
     fn try_lease(
         &self,

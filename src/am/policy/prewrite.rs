@@ -205,7 +205,12 @@ impl Prewriter {
                     .for_each(Lines::own);
             }
         } else {
-            // Among many peers, replies take too uneven a time to be waited for.
+            if self.run.is_lone_request() {
+                traffic.delay.expect_reply();
+            } else if self.run.is_pair() {
+                traffic.delay.note_crossing();
+            }
+            Lines::at(mailbox.fifo_claim(position.wrapping_add(1)), 0).own();
             let [first, rest] = lines(1);
             traffic.expect_reply(first, rest);
         }

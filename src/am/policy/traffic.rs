@@ -66,11 +66,11 @@ impl TrafficPattern {
         self.received_by_fifo.get()
     }
 
-    /// As [`Self::receive`].
+    /// As [`Self::receive`], for so many in a row.
     #[inline(always)]
-    pub(in crate::am) fn receive_by_fifo(&self) -> bool {
+    pub(in crate::am) fn receive_by_fifo(&self, messages: u32) -> bool {
         self.received_by_fifo
-            .set(self.received_by_fifo().wrapping_add(1));
+            .set(self.received_by_fifo().wrapping_add(messages));
         self.receive()
     }
 

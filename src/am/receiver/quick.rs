@@ -24,17 +24,23 @@ impl Receiver {
     /// A look at the FIFO's next slot, and at one fastbox's.
     #[inline(always)]
     pub fn looks_idle(&self) -> bool {
-        if self.traffic.delay.is_due() {
+        if self.awaits_reply() {
             return false;
         }
         self.prefetcher.while_polling();
         self.in_watched().is_none() && !self.fifo_has_arrived()
     }
 
+    /// Whether [`Self::poll_watched`] will wait for a reply.
+    #[inline(always)]
+    pub fn awaits_reply(&self) -> bool {
+        self.traffic.delay.is_due()
+    }
+
     /// The short way to what [`Self::looks_idle`] has seen.
     #[inline(always)]
     pub fn poll_watched(&self, handle: impl Fn(Message) + Copy) -> usize {
-        if self.traffic.delay.is_due() {
+        if self.awaits_reply() {
             self.await_reply();
         }
         match self.in_watched() {
@@ -47,9 +53,32 @@ impl Receiver {
                 )
             }
             Some((_, first)) => self.exclusively(|| self.drain_watched(first, handle)),
-            None if self.fifo_has_arrived() => self.exclusively(|| self.drain_fifo(&handle)),
-            None => 0,
+            None => match self.fifo.next_short(&self.mailbox) {
+                Some((slot, first)) if !self.traffic.next_is_of_stream() => self.exclusively(
+                    #[inline(always)]
+                    || self.take_inline_from_fifo(slot, first, &handle),
+                ),
+                _ if self.fifo_has_arrived() => self.exclusively(|| self.drain_fifo(&handle)),
+                _ => 0,
+            },
         }
+    }
+
+    /// [`Self::drain_fifo`] for one short message of a conversation.
+    #[inline(always)]
+    pub(super) fn take_inline_from_fifo(
+        &self,
+        slot: &Slot,
+        envelope: Envelope,
+        handle: &impl Fn(Message),
+    ) -> usize {
+        self.traffic.receive_by_fifo(1);
+        let next = || self.mailbox.fifo_slot(self.fifo.next().wrapping_add(1));
+        self.prefetcher.for_slot(slot, next, envelope.len());
+        deliver(envelope, slot.payload.span(), handle);
+        self.fifo.step(&self.mailbox);
+        self.polling.note_fifo(0);
+        1
     }
 
     #[inline(never)]

@@ -8,6 +8,7 @@ use super::held::Then;
 use super::rendezvous;
 use super::state::{Am, BUFFERED, Connection, TICKETED};
 use crate::am::{Contents, MAX_INLINE, MAX_PAYLOAD, Parts, SendParams};
+use crate::boundary::enter;
 use crate::cpu::CACHE_LINE;
 use crate::cpu::copy::{copy, copy_inline};
 use crate::error::Error;
@@ -140,9 +141,10 @@ unsafe extern "C" fn am_short(
                 ..=MAX_TINY => in_slot::<true, MAX_TINY>(ep, it, header, payload, len),
                 _ => in_slot::<true, MAX_TAGGED>(ep, it, header, payload, len),
             },
-            Some(it) if !it.sender.has_fastbox() => {
-                in_slot::<false, MAX_TAGGED>(ep, it, header, payload, len)
-            }
+            Some(it) if !it.sender.has_fastbox() => match len as usize {
+                ..=MAX_TINY => in_slot::<false, MAX_TINY>(ep, it, header, payload, len),
+                _ => in_slot::<false, MAX_TAGGED>(ep, it, header, payload, len),
+            },
             _ if !fits_slot && id == quirks::READY_TO_SEND => request(ep, id, header, payload, len),
             _ => any_short(ep, id, header, payload, len),
         }
@@ -159,22 +161,33 @@ unsafe extern "C" fn in_slot<const OF_FASTBOX: bool, const MOST: usize>(
     len: c_uint,
 ) -> Status {
     // SAFETY: as above, where the length was checked.
-    let payload = unsafe {
+    let bytes = unsafe {
         std::hint::assert_unchecked(len as usize <= MOST);
         Span::new(payload, len as usize)
     };
-    status(
+    let sent = enter(
         #[inline(always)]
         move || {
             let (sender, traffic) = (&connection.sender, &ep.iface().state.receiver.traffic);
-            let (params, short) = (short_params(EAGER_ONLY, payload), Short { header, payload });
+            let (params, short) = (
+                short_params(EAGER_ONLY, bytes),
+                Short {
+                    header,
+                    payload: bytes,
+                },
+            );
             let sent = match OF_FASTBOX {
-                true => Ok(sender.send_in_slot(traffic, params, short)),
-                false => sender.send_in_fifo_slot(traffic, params, short),
+                true => sender.send_in_slot(traffic, params, short),
+                false => sender.send_in_fifo_slot(traffic, params, short)?,
             };
-            ep.conclude(connection, EAGER_ONLY, sent).map(drop)
+            ep.conclude(connection, EAGER_ONLY, Ok(sent)).ok()
         },
-    )
+    );
+    match sent {
+        Some(_) => Status::OK,
+        // SAFETY: the same arguments.
+        None => unsafe { any_short(ep, EAGER_ONLY, header, payload, len) },
+    }
 }
 
 #[inline(never)]

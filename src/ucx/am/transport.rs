@@ -157,6 +157,9 @@ impl Interface for Am {
 
     #[inline(always)]
     fn poll_quickly(iface: &Iface<Self>) -> usize {
+        if iface.state.receiver.awaits_reply() {
+            iface.prefetch_handler(quirks::EAGER_ONLY);
+        }
         iface.state.receiver.poll_watched(
             #[inline(always)]
             |message| receive::deliver(iface, message),

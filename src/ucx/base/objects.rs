@@ -7,7 +7,7 @@
 use std::cell::{Cell, OnceCell, RefCell, UnsafeCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::ptr;
 use std::rc::{Rc, Weak};
 use std::sync::atomic::AtomicU32;
@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::pending::Pending;
+use crate::cpu;
 use crate::error::Error;
 use crate::os::descriptor::Descriptor;
 use crate::os::fork::Birth;
@@ -102,6 +103,12 @@ impl<S: State> Iface<S> {
     pub fn handler(&self, id: u8) -> AmHandler {
         // SAFETY: UCX filled the table when the interface was opened, and changes it in our thread.
         unsafe { (*self.base.get().cast::<BaseIface>()).am[usize::from(id) % UCT_AM_ID_MAX] }
+    }
+
+    #[inline(always)]
+    pub fn prefetch_handler(&self, id: u8) {
+        let offset = offset_of!(BaseIface, am) + usize::from(id) * size_of::<AmHandler>();
+        cpu::prefetch_to_read(self.as_ptr().cast::<u8>().wrapping_add(offset));
     }
 
     pub(super) fn has_error_handler(&self) -> bool {
