@@ -401,7 +401,7 @@ impl Receiver {
         if envelope.place() != Place::Cell || cell >= mailbox.cell_owners.len() {
             return corrupt(handle);
         }
-        prefetch::cell(mailbox, cell, envelope, streaming);
+        self.prefetcher.for_cell(mailbox, cell, envelope, streaming);
         deliver(envelope, mailbox.cell(cell), handle);
         cells::free(mailbox, cell);
         if envelope.len() > MAX_SMALL {

@@ -9,7 +9,7 @@ use super::fastbox::Writer;
 use super::fifo::{self, Producer};
 use super::format::{Envelope, MAX_INLINE, MAX_MESSAGE, MAX_SMALL, Mailbox, Place, STARVED};
 use super::policy::huge_ring::HugeRing;
-use super::policy::leasing::Leasing;
+use super::policy::leasing::{self, Leasing};
 use super::policy::prewrite::{Preparation, Prewriter, Route, skew_for};
 use super::policy::traffic::TrafficPattern;
 use super::sleep::Waker;
@@ -281,9 +281,10 @@ impl Sender {
         mut contents: impl Contents,
     ) -> Result<Sent, Full> {
         let mailbox = &self.mailbox;
-        // The lowest, so that a quiet mailbox touches few pages.
-        let take_cell =
-            |capacity| cells::take(mailbox, capacity, mailbox.geometry.small_cells(), self.us);
+        let take_cell = |capacity| {
+            let first = leasing::cell_for_fifo(mailbox, self.prewriter.would_stream(traffic));
+            cells::take(mailbox, capacity, first, self.us)
+        };
         let cell = match params.capacity {
             ..=MAX_SMALL => None,
             capacity => Some(take_cell(capacity).ok_or(Full)?),

@@ -8,6 +8,7 @@ use super::format::{MAX_MESSAGE, Mailbox, RINGS};
 use super::policy::traffic::TrafficPattern;
 use super::*;
 use crate::cpu::copy::copy;
+use crate::cpu::tuning::Writing;
 use crate::os::host::HUGE_PAGE_BYTES;
 use crate::peer::owner::OwnerId;
 use crate::shm::arena::{Arena, Block};
@@ -65,12 +66,16 @@ impl Checker {
 
     /// Those with an odd index take the receiver to be distant.
     fn talker(&self, index: u8) -> Talker {
+        self.talker_writing(index, &Writing::BY_VECTORS)
+    }
+
+    fn talker_writing(&self, index: u8, writing: &'static Writing) -> Talker {
         let connect = Connect {
             serial: 1,
             us: owner(index),
             own_token: 0,
             distant: Some(index % 2 == 1),
-            writing: &crate::cpu::tuning::Writing::BY_VECTORS,
+            writing,
         };
         Talker {
             sender: Sender::new(self.block.mapping(), connect).unwrap(),

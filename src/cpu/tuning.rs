@@ -99,6 +99,8 @@ pub const BEAT_POLLS: u32 = 1024;
 pub const TICK: Duration = Duration::from_millis(100);
 /// The most that one poll takes from one sender. (Zen 4)
 pub const BATCH_MESSAGES: u64 = 64;
+/// A poll of the FIFO ends with a whole message of more than this. (Zen 5)
+pub const LAST_OF_POLL_BYTES: usize = 2 << 10;
 /// A packed fragment with more to come: one of UCP's, and two under one header. (By reason)
 pub const PACKED_FRAGMENT_BYTES: [usize; 2] = [8 << 10, (16 << 10) - 16];
 /// It may end this much sooner, at the last element that fits. (By reason)
@@ -203,6 +205,8 @@ pub const LEASING_SENDERS: u32 = 8;
 pub const CROWD_PEERS: usize = 16;
 /// There, a sender uses only this much of a ring: memory and cache are shared by many. (By reason)
 pub const CROWDED_RING_BYTES: usize = 128 << 10;
+/// In a conversation, a payload of up to this size is then pre-written on any processor. (Zen 5)
+pub const CROWDED_PREWRITE_BYTES: usize = (4 << 10) + 128;
 /// And a receiver gives back its large cells' memory after so many ticks without them. (By reason)
 pub const LULL_TICKS: u64 = 2;
 /// Neighbouring fastboxes start their rounds of the cells this far apart. (Zen 3)

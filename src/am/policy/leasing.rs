@@ -124,3 +124,13 @@ impl Leasing {
         self.next_cell(mailbox, len)
     }
 }
+
+/// The large cell to try first without a fastbox. Only streams go round, so that a quiet mailbox touches few pages.
+#[inline(always)]
+pub fn cell_for_fifo(mailbox: &Mailbox, is_streaming: bool) -> usize {
+    let cells = cells::suited_to(mailbox, usize::MAX);
+    match is_streaming {
+        true => cells.start + mailbox.control.fifo_hint.load(Relaxed) as usize % cells.len(),
+        false => cells.start,
+    }
+}

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use super::traffic::TrafficPattern;
 use crate::am::format::{MAX_FASTBOXES, MAX_PAYLOAD};
 use crate::cpu::tuning::{
-    BATCH_MESSAGES, FRAGMENT_SLACK_BYTES, PACKED_FRAGMENT_BYTES, QUICK_POLLS,
+    BATCH_MESSAGES, FRAGMENT_SLACK_BYTES, LAST_OF_POLL_BYTES, PACKED_FRAGMENT_BYTES, QUICK_POLLS,
 };
 
 /// Sets of fastboxes are bit masks.
@@ -23,8 +23,10 @@ pub struct Polling {
     first: Cell<u8>,
     /// For each: its last payload was a fragment.
     in_fragments: [Cell<bool>; MAX_FASTBOXES],
-    /// The same for the FIFO's last two payloads.
-    fifo_fragments: Cell<[bool; 2]>,
+    /// The same for the FIFO.
+    fifo_in_fragments: Cell<bool>,
+    /// Its last payload has ended a long message.
+    fifo_ends_poll: Cell<bool>,
 }
 
 /// The messages that one poll takes from a stream.
@@ -97,13 +99,16 @@ impl Polling {
 
     #[inline(always)]
     pub fn note_fifo(&self, len: usize) {
-        (self.fifo_fragments).set([self.fifo_fragments.get()[1], is_fragment(len)]);
+        let was_in_fragments = self.fifo_in_fragments.replace(is_fragment(len));
+        (self.fifo_ends_poll)
+            .set(!is_fragment(len) && (was_in_fragments || len > LAST_OF_POLL_BYTES));
     }
 
     /// In a conversation the next slot's line is the sender's, and looking would delay the reply.
+    /// And what follows a long message may find no receive, and cost a copy.
     #[inline(always)]
     pub fn goes_on_in_fifo(&self, traffic: &TrafficPattern) -> bool {
-        traffic.is_receiving_stream() && self.fifo_fragments.get() != [true, false]
+        traffic.is_receiving_stream() && !self.fifo_ends_poll.get()
     }
 
     /// Fastboxes that were silent since the last call stop being hot. Returns whether any still is.

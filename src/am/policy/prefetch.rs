@@ -89,14 +89,28 @@ impl Prefetcher {
                     next.read();
                 }
             }
-            Some(_)
-                if !self.reads_ahead && len <= UNPREWRITTEN_PREFETCH_BYTES && !is_fragment(len) =>
-            {
-                Lines::from(buffer, len.min(LONG_PREFETCH_BYTES + CACHE_LINE)).read();
-            }
-            Some(_) => {}
+            Some(_) => Lines::from(buffer, self.early_in_stream(len).unwrap_or(0)).read(),
         }
         pull_from_memory(buffer, envelope);
+    }
+
+    #[inline(always)]
+    pub fn for_cell(&self, mailbox: &Mailbox, cell: usize, envelope: Envelope, streaming: bool) {
+        let (buffer, len) = (*mailbox.cell(cell), envelope.len());
+        let early = self.early_in_stream(len).filter(|_| streaming);
+        Lines::from(buffer, early.unwrap_or(len.min(IN_FLIGHT_BYTES))).read();
+        // Freeing the cell would otherwise hold up the reply's stores.
+        if !streaming {
+            Lines::at(&mailbox.cell_owners[cell], 0).own();
+        }
+        pull_from_memory(buffer, envelope);
+    }
+
+    /// How much of a streamed payload to fetch while it is matched, if that pays.
+    #[inline(always)]
+    fn early_in_stream(&self, len: usize) -> Option<usize> {
+        (!self.reads_ahead && len <= UNPREWRITTEN_PREFETCH_BYTES && !is_fragment(len))
+            .then(|| len.min(LONG_PREFETCH_BYTES + CACHE_LINE))
     }
 }
 
@@ -121,16 +135,6 @@ fn pull_from_memory(buffer: Span, envelope: Envelope) {
 #[inline(always)]
 pub fn payload(buffer: Span, len: usize) {
     Lines::from(buffer, len.min(IN_FLIGHT_BYTES)).read();
-}
-
-#[inline(always)]
-pub fn cell(mailbox: &Mailbox, cell: usize, envelope: Envelope, streaming: bool) {
-    payload(*mailbox.cell(cell), envelope.len());
-    // Freeing the cell would otherwise hold up the reply's stores.
-    if !streaming {
-        Lines::at(&mailbox.cell_owners[cell], 0).own();
-    }
-    pull_from_memory(*mailbox.cell(cell), envelope);
 }
 
 /// For a message like the first, which is a fastbox's number `count`.

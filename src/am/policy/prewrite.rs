@@ -62,7 +62,7 @@ impl Prewriter {
         len: usize,
         [in_stream, otherwise]: [usize; 2],
     ) -> bool {
-        len >= if traffic.would_stream(&self.run) {
+        len >= if self.would_stream(traffic) {
             in_stream
         } else {
             otherwise
@@ -131,12 +131,34 @@ impl Prewriter {
         {
             let payload = self.next_payload(route, extent, traffic.delay.is_crossing());
             expect_reply(route, &self.run, traffic, 0, payload);
+        } else if self.needs_lines_back(traffic, extent) {
+            let next = || fastbox.free_in_ring(mailbox, fastbox.ring.head(), extent);
+            if let Some((_, free)) = (!traffic.delay.is_crossing()).then(next).flatten() {
+                free.prewrite();
+            }
+            expect_reply(route, &self.run, traffic, 0, Lines::default());
         } else {
             return self.writing.prewrites_rings
                 && self.bursts.note(self.run.has_just_begun(), extent);
         }
         self.bursts.forget();
         false
+    }
+
+    /// Whether to pre-write where that is not the rule: a crowd's ring is so short that the receiver still has its lines.
+    #[inline(always)]
+    fn needs_lines_back(&self, traffic: &TrafficPattern, extent: usize) -> bool {
+        !self.writing.prewrites_rings
+            && traffic.is_crowded()
+            && extent <= tuning::CROWDED_PREWRITE_BYTES
+            && self.run.is_lone_request()
+            && !self.run.follows_stream()
+    }
+
+    /// Whether the next message would be one of a stream.
+    #[inline(always)]
+    pub fn would_stream(&self, traffic: &TrafficPattern) -> bool {
+        traffic.would_stream(&self.run)
     }
 
     /// In a conversation, makes ready for another payload of `extent` bytes. Returns the lines to get

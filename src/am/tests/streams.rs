@@ -131,7 +131,7 @@ fn a_poll_takes_one_stream_and_no_sender_starves() {
 }
 
 #[test]
-fn only_a_sender_with_a_fastbox_goes_round_the_cells() {
+fn only_a_fastbox_or_a_stream_goes_round_the_cells() {
     let geometry = Geometry {
         fastboxes: RINGS + 1,
         ..USUAL
@@ -139,9 +139,10 @@ fn only_a_sender_with_a_fastbox_goes_round_the_cells() {
     let checker = Checker::new(geometry, 0);
     let mut talkers = taking_fastboxes(&checker, [0, 2, 4, 6, 8]);
     let [.., with_fastbox, without] = &mut talkers;
-    let places = |talker: &mut Talker, len: usize| {
+    let places = |talker: &mut Talker, len: usize, has_replies: bool| {
         let places = RefCell::new(std::collections::HashSet::new());
         for _ in 0..200 {
+            has_replies.then(|| talker.traffic.receive());
             assert!(talker.try_send(len, len, 0));
             while !checker.has_all_of(talker) {
                 checker.receiver.poll(&|message| {
@@ -153,10 +154,51 @@ fn only_a_sender_with_a_fastbox_goes_round_the_cells() {
         places.into_inner().len()
     };
     assert_eq!(
-        [places(with_fastbox, 200), places(with_fastbox, 2000)],
+        [200, 2000].map(|len| places(with_fastbox, len, true)),
         [96, 32]
     );
-    assert_eq!([places(without, 200), places(without, 2000)], [128, 1]);
+    assert_eq!([200, 2000].map(|len| places(without, len, true)), [128, 1]);
+    assert_eq!(places(without, 2000, false), 32);
+}
+
+#[test]
+fn a_poll_of_the_fifo_ends_with_a_long_message() {
+    let mut random = fastrand::Rng::with_seed(16);
+    let checker = Checker::new(
+        Geometry {
+            fastboxes: 0,
+            ..USUAL
+        },
+        0,
+    );
+    let mut talker = checker.talker(0);
+    let mut polls_for = |len| {
+        assert_eq!(burst(&mut talker, 20, len, &mut random), 20);
+        std::iter::repeat_with(|| checker.poll())
+            .take_while(|&count| count > 0)
+            .count()
+    };
+    assert_eq!(
+        [8, 8, 2000, 4000, MAX_MESSAGE].map(&mut polls_for),
+        [3, 1, 1, 20, 1]
+    );
+}
+
+#[test]
+fn a_crowds_conversation_prewrites_no_unread_payload() {
+    let mut random = fastrand::Rng::with_seed(17);
+    let checker = Checker::new(USUAL, 0);
+    let mut talker = checker.talker_writing(0, &Writing::BY_STRINGS);
+    talker.traffic.note_peers(127);
+    talker.take_a_fastbox(&checker);
+    assert_eq!(talker.sender.longest(), (32 << 10) + 64);
+    for _ in 0..200 {
+        let len = random.usize(2500..=4096);
+        while burst(&mut talker, 1, len, &mut random) == 1 {}
+        assert!(checker.poll() > 0);
+    }
+    checker.drain();
+    assert!(checker.has_all_of(&talker));
 }
 
 #[test]
