@@ -111,7 +111,8 @@ fn attend_to_endpoints<T: Transport>(iface: &Iface<T>) -> usize {
                 place.and_then(|place| waiting.remove(place));
             }
         }
-        if count == before || iface.state.is_poll_due() {
+        let has_failure = || (iface.waiting.borrow().iter()).any(|ep| ep.has_failure_to_report());
+        if count == before || iface.state.is_poll_due() && !has_failure() {
             break;
         }
     }
