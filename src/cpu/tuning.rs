@@ -201,6 +201,8 @@ pub const LEASE_MESSAGES: u32 = if cfg!(loom) { 1 } else { 16 };
 pub const CROWD_MESSAGES: u32 = 40 * LEASE_MESSAGES;
 /// Or unless more than this many such senders share the receiver's FIFO. (Zen 3)
 pub const LEASING_SENDERS: u32 = 8;
+/// In either case it lets so many go by before it counts again. (Zen 5)
+pub const CROWD_PAUSE_MESSAGES: u32 = 8 * LEASE_MESSAGES;
 /// A process that has met more peers than this is on a full node. (By reason)
 pub const CROWD_PEERS: usize = 16;
 /// There, a sender uses only this much of a ring: memory and cache are shared by many. (By reason)

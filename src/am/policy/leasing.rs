@@ -12,9 +12,11 @@ use crate::peer::owner::OwnerId;
 
 #[derive(Default)]
 pub struct Leasing {
-    fifo_sends: Cell<u32>,
-    received_at_last_try: Cell<u32>,
-    position_at_last_try: Cell<u64>,
+    /// How many more messages go by the FIFO before the next look at its traffic.
+    to_pass: Cell<u32>,
+    /// At the last look, unless a pause has followed it: what our worker had received, and the FIFO's position.
+    last_look: Cell<Option<(u32, u64)>>,
+    failed_tries: Cell<u32>,
     head_at_review: Cell<u64>,
     cell_turn: Cell<u32>,
 }
@@ -28,27 +30,22 @@ impl Leasing {
         traffic: &TrafficPattern,
         (us, position): (OwnerId, u64),
     ) -> Option<usize> {
-        if self
-            .fifo_sends
-            .replace(self.fifo_sends.get().wrapping_add(1))
-            == 0
-        {
-            self.position_at_last_try.set(position);
+        if self.can_pass() {
+            self.pass();
+            return None;
         }
-        (self.fifo_sends.get().is_multiple_of(LEASE_MESSAGES))
-            .then(|| self.try_lease(route, traffic, (us, position)))?
+        self.try_lease(route, traffic, (us, position))
     }
 
     /// Whether [`Self::consider`] would only count the next message, as [`Self::pass`] does.
     #[inline(always)]
     pub fn can_pass(&self) -> bool {
-        let sends = self.fifo_sends.get();
-        sends != 0 && !sends.wrapping_add(1).is_multiple_of(LEASE_MESSAGES)
+        self.to_pass.get() > 0
     }
 
     #[inline(always)]
     pub fn pass(&self) {
-        self.fifo_sends.set(self.fifo_sends.get().wrapping_add(1));
+        self.to_pass.set(self.to_pass.get() - 1);
     }
 
     #[inline(never)]
@@ -58,16 +55,23 @@ impl Leasing {
         traffic: &TrafficPattern,
         (us, position): (OwnerId, u64),
     ) -> Option<usize> {
-        // A receiver looks at quiet fastboxes only in turn, so one of many senders is better off here.
-        let from_all = position.wrapping_sub(self.position_at_last_try.replace(position));
-        let is_one_of_many = from_all > u64::from(tuning::LEASING_SENDERS * LEASE_MESSAGES);
         let received = traffic.received_by_fifo();
-        if received.wrapping_sub(self.received_at_last_try.replace(received))
-            > tuning::CROWD_MESSAGES
-            || is_one_of_many
-        {
+        let last_look = self.last_look.replace(Some((received, position)));
+        // This message is the first of those that are counted, and the next look comes with the last.
+        if let (None, Some(between)) = (last_look, LEASE_MESSAGES.checked_sub(2)) {
+            self.to_pass.set(between);
             return None;
         }
+        let (received_then, position_then) = last_look.unwrap_or((received, position));
+        // A receiver looks at quiet fastboxes only in turn, so one of many senders is better off here.
+        let is_one_of_many = position.wrapping_sub(position_then)
+            > u64::from(tuning::LEASING_SENDERS * LEASE_MESSAGES);
+        if is_one_of_many || received.wrapping_sub(received_then) > tuning::CROWD_MESSAGES {
+            self.last_look.set(None);
+            self.to_pass.set(tuning::CROWD_PAUSE_MESSAGES);
+            return None;
+        }
+        self.to_pass.set(LEASE_MESSAGES - 1);
         let ring_bytes = if traffic.is_crowded() {
             tuning::CROWDED_RING_BYTES
         } else {
@@ -76,11 +80,17 @@ impl Leasing {
         let leased = fastbox.lease(mailbox, us, ring_bytes);
         match leased {
             Some(index) => self.cell_turn.set(index as u32 * tuning::STRIDE_CELLS),
-            // The dead may be holding them.
-            None if mailbox.geometry.fastboxes > 0
-                && self.fifo_sends.get().is_multiple_of(1024) =>
-            {
-                mailbox.control.requests.fetch_or(STARVED, Relaxed);
+            None if mailbox.geometry.fastboxes > 0 => {
+                self.failed_tries
+                    .set(self.failed_tries.get().wrapping_add(1));
+                // The dead may be holding them.
+                if self
+                    .failed_tries
+                    .get()
+                    .is_multiple_of(1024 / LEASE_MESSAGES)
+                {
+                    mailbox.control.requests.fetch_or(STARVED, Relaxed);
+                }
             }
             None => {}
         }
