@@ -35,6 +35,8 @@ pub fn skew_for(capacity: usize, origin: u64) -> usize {
 
 pub struct Prewriter {
     run: Run,
+    /// Whether the last payload in the ring was too long to be polled.
+    was_long: Cell<bool>,
     pub writing: &'static Writing,
     bursts: BurstPredictor,
     distance: Distance,
@@ -46,6 +48,7 @@ impl Prewriter {
     pub fn new(distant: Option<bool>, writing: &'static Writing) -> Self {
         Self {
             run: Run::default(),
+            was_long: Cell::new(false),
             writing,
             bursts: BurstPredictor::default(),
             distance: Distance::new(distant),
@@ -117,6 +120,9 @@ impl Prewriter {
     ) -> bool {
         let Route { mailbox, fastbox } = route;
         let streaming = traffic.send(&self.run);
+        // A short last fragment goes with the long one before it.
+        let is_long = extent > tuning::POLLED_PAYLOAD_BYTES;
+        let ends_long = self.was_long.replace(is_long) && self.run.is_pair();
         if streaming {
             self.keep_ahead(route, 0, if non_temporal { 0 } else { extent });
         }
@@ -127,8 +133,7 @@ impl Prewriter {
             if !streaming {
                 prewrite_slot(route, 0, 0);
             }
-        } else if !streaming && extent <= tuning::POLLED_PAYLOAD_BYTES && !self.run.follows_stream()
-        {
+        } else if !streaming && !is_long && !ends_long && !self.run.follows_stream() {
             let payload = self.next_payload(route, extent, traffic.delay.is_crossing());
             expect_reply(route, &self.run, traffic, 0, payload);
         } else if self.needs_lines_back(traffic, extent) {

@@ -231,3 +231,27 @@ fn a_short_payload_leaves_the_large_cell_while_a_small_one_is_free() {
         assert!(without.sender.has_room(), "after {turn}");
     }
 }
+
+#[test]
+fn only_short_messages_keep_to_the_start_of_a_ring() {
+    let furthest = |lens: [usize; 2]| {
+        let checker = Checker::new(USUAL, 0);
+        let mut talker = checker.talker_writing(0, &Writing::BY_STRINGS);
+        talker.take_a_fastbox(&checker);
+        let addresses = RefCell::new(Vec::new());
+        for _ in 0..200 {
+            talker.traffic.receive();
+            assert!(lens.iter().all(|&len| talker.try_send(len, len, 0)));
+            while !checker.has_all_of(&talker) {
+                checker.receiver.poll(&|message| {
+                    addresses.borrow_mut().push(message.payload.address());
+                    checker.check(message);
+                });
+            }
+        }
+        let addresses = addresses.into_inner();
+        addresses.iter().max().unwrap() - addresses.iter().min().unwrap()
+    };
+    assert!(furthest([1000, 200]) < 128 << 10);
+    assert!(furthest([8192, 200]) > 1 << 20);
+}
