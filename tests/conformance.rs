@@ -380,7 +380,7 @@ fn packs(ucx: Ucx, queue: &str) {
 
 #[test]
 fn a_packed_message_goes_in_long_fragments_on_every_release() {
-    Ucx::all().into_iter().for_each(|ucx| packs(ucx, ""));
+    Ucx::all().for_each(|ucx| packs(ucx, ""));
 }
 
 #[test]
