@@ -51,10 +51,9 @@ fn later(a: u64, b: u64) -> u64 {
 /// One sender's side.
 pub struct Producer {
     index: u16,
-    /// After our last claim, if we have made one.
-    next: Cell<Option<u64>>,
-    /// As last read. The true one is no further back.
-    tail: Cell<u64>,
+    /// After our last claim.
+    next: Cell<u64>,
+    has_sent: Cell<bool>,
 }
 
 impl Producer {
@@ -74,27 +73,31 @@ impl Producer {
             .or_else(|| senders().position(of_dead));
         Self {
             index: index.map_or(u16::MAX, |index| index as u16),
-            next: Cell::new(None),
-            tail: Cell::new(mailbox.control.fifo_tail.load(Acquire)),
+            next: Cell::new(mailbox.control.fifo_tail.load(Relaxed)),
+            has_sent: Cell::new(false),
         }
     }
 
     #[inline(always)]
     fn first_guess(&self, mailbox: &Mailbox) -> u64 {
         let hint = mailbox.control.fifo_hint.load(Relaxed);
-        later(hint, self.next.get().unwrap_or(hint))
+        later(hint, self.next.get())
     }
 
     /// This position, or the tail if that is later. `None` if its slot has yet to be read.
     #[inline(always)]
     fn first_read(&self, mailbox: &Mailbox, position: u64) -> Option<u64> {
         let len = mailbox.fifo.len() as u64;
-        if position.wrapping_sub(self.tail.get()) < len {
+        // Pairs with the release below. The look comes a little early, so that streams can go on fetching ahead.
+        let known = mailbox.control.fifo_known_tail.load(Acquire);
+        if position.wrapping_sub(known) < len - len / 16 {
             return Some(position);
         }
         // Pairs with the release in `free_slots`.
         let tail = mailbox.control.fifo_tail.load(Acquire);
-        self.tail.set(tail);
+        if tail != known {
+            mailbox.control.fifo_known_tail.store(tail, Release);
+        }
         Some(later(position, tail)).filter(|position| position.wrapping_sub(tail) < len)
     }
 
@@ -135,7 +138,8 @@ impl Producer {
         while Claim(seen).is_free_at(position) {
             match word.compare_exchange(seen, ours.0, AcqRel, Relaxed) {
                 Ok(_) => {
-                    self.next.set(Some(position.wrapping_add(1)));
+                    self.next.set(position.wrapping_add(1));
+                    self.has_sent.set(true);
                     hint.store(position.wrapping_add(1), Relaxed);
                     return true;
                 }
@@ -147,8 +151,9 @@ impl Producer {
 
     /// How many positions after this one are known to have been read in their last lap.
     #[inline(always)]
-    pub fn room_after(&self, mailbox: &Mailbox, position: u64) -> u64 {
-        (mailbox.fifo.len() as u64 - 1).wrapping_sub(position.wrapping_sub(self.tail.get()))
+    pub fn room_after(mailbox: &Mailbox, position: u64) -> u64 {
+        let known = mailbox.control.fifo_known_tail.load(Relaxed);
+        (mailbox.fifo.len() as u64 - 1).saturating_sub(position.wrapping_sub(known))
     }
 
     pub fn has_room(&self, mailbox: &Mailbox) -> bool {
@@ -156,15 +161,13 @@ impl Producer {
     }
 
     pub fn forget_last(&self) {
-        self.next.set(None);
+        self.has_sent.set(false);
     }
 
     /// Whether the receiver has yet to come to our last message.
     pub fn is_unread(&self, mailbox: &Mailbox) -> bool {
         let tail = mailbox.control.fifo_read.load(Relaxed);
-        self.next
-            .get()
-            .is_some_and(|next| later(tail, next) != tail)
+        self.has_sent.get() && later(tail, self.next.get()) != tail
     }
 }
 
@@ -204,6 +207,7 @@ impl Consumer {
                     .store(Claim::new(position, 0).0, Relaxed);
             }
             mailbox.control.fifo_tail.store(start, Relaxed);
+            mailbox.control.fifo_known_tail.store(start, Relaxed);
             mailbox.control.fifo_read.store(start, Relaxed);
             mailbox.control.fifo_hint.store(start, Relaxed);
         }
@@ -288,11 +292,11 @@ impl Consumer {
         most: u64,
         deliver: impl Fn(Envelope, &Slot, u64),
     ) -> u64 {
-        let (start, slots, mut taken) = (self.next(), &*mailbox.fifo, 0);
+        let (start, slots, mut taken) = (self.next(), &mailbox.fifo, 0);
         let most = if self.is_regular() { most } else { 0 };
         while taken < most {
             let position = start.wrapping_add(taken);
-            let slot = &slots[position as usize & (slots.len() - 1)];
+            let slot = slots.get(position);
             let envelope = Envelope(slot.envelope.load(Acquire));
             if !envelope.is_plain_number(position) {
                 break;

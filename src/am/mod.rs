@@ -29,4 +29,4 @@ pub use contents::{Contents, InPlace, Parts};
 pub use format::{Geometry, MAX_IN_RING, MAX_INLINE, MAX_PAYLOAD};
 pub use policy::prewrite::Preparation;
 pub use receiver::{Message, Receiver};
-pub use sender::{Connect, Full, SendParams, Sender, Sent};
+pub use sender::{Connect, Full, SendParams, Sender};

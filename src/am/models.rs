@@ -161,7 +161,7 @@ impl Talker {
             (self.world.shadow(*payload)).with_mut(|value| unsafe { *value = am_id });
             len
         });
-        sent.ok().map(|sent| sent.must_wake)
+        (sent.ok()).map(|sent| sent.may_sleep && self.sender.must_wake())
     }
 
     /// Sends in a thread of its own until there is no room, calling `after` with each id that went.

@@ -50,8 +50,8 @@ pub struct Full;
 #[derive(Debug, Default)]
 pub struct Sent {
     pub len: usize,
-    /// The receiver sleeps, and the caller must wake it.
-    pub must_wake: bool,
+    /// The caller must ask [`Sender::must_wake`].
+    pub may_sleep: bool,
     /// [`Sender::prepare`] would speed up another like it.
     pub worth_preparing: bool,
     pub non_temporal: bool,
@@ -230,9 +230,15 @@ impl Sender {
         Ok(self.sent(len, non_temporal))
     }
 
-    /// The same without a fastbox. `None` leaves the message to [`Self::send`].
+    /// Whether the next message may be `TRUSTED` to continue a stream through the FIFO.
     #[inline(always)]
-    pub fn send_in_fifo_slot(
+    pub fn trusts_stream(&self) -> bool {
+        self.prewriter.trusts_stream()
+    }
+
+    /// As [`Self::send_in_slot`], without a fastbox. `None` leaves the message to [`Self::send`].
+    #[inline(always)]
+    pub fn send_in_fifo_slot<const TRUSTED: bool>(
         &self,
         traffic: &TrafficPattern,
         params: SendParams,
@@ -248,7 +254,12 @@ impl Sender {
             Envelope::new(Place::Inline, params.am_id, len, 0),
         );
         self.leasing.pass();
-        self.after_fifo(traffic, position, len);
+        if TRUSTED {
+            let room = Producer::room_after(&self.mailbox, position);
+            (self.prewriter).after_trusted(&self.mailbox, (position, room), len);
+        } else {
+            self.after_fifo(traffic, position, len);
+        }
         Some(self.sent(len, false))
     }
 
@@ -269,8 +280,9 @@ impl Sender {
 
     #[inline(always)]
     fn after_fifo(&self, traffic: &TrafficPattern, position: u64, inline: usize) {
-        let room = self.fifo.room_after(&self.mailbox, position);
-        (self.prewriter).after_fifo(&self.mailbox, traffic, (position, room), inline);
+        let room = Producer::room_after(&self.mailbox, position);
+        let ends = (std::ptr::from_ref(self).addr(), &self.mailbox);
+        (self.prewriter).after_fifo(ends, traffic, (position, room), inline);
     }
 
     #[inline(never)]
@@ -344,7 +356,7 @@ impl Sender {
     fn sent(&self, len: usize, non_temporal: bool) -> Sent {
         Sent {
             len,
-            must_wake: self.waker.must_wake(&self.mailbox.control.sleep),
+            may_sleep: self.waker.may_sleep(&self.mailbox.control.sleep),
             worth_preparing: false,
             non_temporal,
         }
@@ -397,6 +409,11 @@ impl Sender {
     /// Asks the receiver to take back what dead senders hold. Returns whether it must be woken.
     pub fn report_starvation(&self) -> bool {
         self.mailbox.control.requests.fetch_or(STARVED, Relaxed);
+        self.must_wake()
+    }
+
+    /// Whether the receiver sleeps, and has yet to be woken by us.
+    pub fn must_wake(&self) -> bool {
         self.waker.sees_new_epoch(&self.mailbox.control.sleep)
     }
 

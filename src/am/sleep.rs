@@ -97,11 +97,11 @@ impl Waker {
         }
     }
 
-    /// After publishing a message.
+    /// After publishing a message: whether [`Self::sees_new_epoch`] must be asked.
     #[inline(always)]
-    pub fn must_wake(&self, word: &Word) -> bool {
+    pub fn may_sleep(&self, word: &Word) -> bool {
         compiler_fence(SeqCst);
-        word.load(Relaxed) | self.must_fence.get() != 0 && self.sees_new_epoch(word)
+        word.load(Relaxed) | self.must_fence.get() != 0
     }
 
     #[inline(never)]

@@ -128,13 +128,22 @@ impl Talker {
     fn try_send(&mut self, len: usize, capacity: usize, origin: u64) -> bool {
         let bytes = content(self.index, self.sent, len);
         let (head, rest) = bytes.split_at((origin >> 8) as usize % (len + 1));
-        let parts = Parts([head, rest].into_iter().map(Span::of));
+        let parts = || Parts([head, rest].into_iter().map(Span::of));
         let params = SendParams {
             am_id: self.index,
             capacity,
             origin,
         };
-        let Ok(sent) = self.sender.send(&self.traffic, params, parts) else {
+        // The short ways, as a tagged message tries them.
+        let (sender, traffic) = (&self.sender, &self.traffic);
+        let at_once = match capacity <= MAX_INLINE && !sender.has_fastbox() && origin & 1 == 0 {
+            true if sender.trusts_stream() => {
+                sender.send_in_fifo_slot::<true>(traffic, params, parts())
+            }
+            true => sender.send_in_fifo_slot::<false>(traffic, params, parts()),
+            false => None,
+        };
+        let Some(sent) = at_once.or_else(|| sender.send(traffic, params, parts()).ok()) else {
             return false;
         };
         self.sent += 1;

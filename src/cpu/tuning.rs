@@ -139,6 +139,10 @@ pub const UNCHECKED_CROSSING_MESSAGES: u32 = 15;
 pub const CONVERSATION_MESSAGES: u32 = 2;
 /// A run of more than this is not just one message's fragments. (By reason)
 pub const LONG_RUN_MESSAGES: u32 = 16;
+/// Through the FIFO, so many short messages of such a run go between two checks for its end. (Zen 5)
+pub const TRUSTED_STREAM_MESSAGES: u8 = 15;
+/// What a short message needs of its endpoint lies within this much. (Zen 5)
+pub const SENDER_PREFETCH_BYTES: usize = 448;
 /// A payload of up to this size is polled together with its slot. (Zen 4)
 pub const POLLED_PAYLOAD_BYTES: usize = (2 << 10) + 128;
 /// The same where messages cross. (Zen 3)
@@ -201,8 +205,9 @@ pub const LEASE_MESSAGES: u32 = if cfg!(loom) { 1 } else { 16 };
 pub const CROWD_MESSAGES: u32 = 40 * LEASE_MESSAGES;
 /// Or unless more than this many such senders share the receiver's FIFO. (Zen 3)
 pub const LEASING_SENDERS: u32 = 8;
-/// In either case it lets so many go by before it counts again. (Zen 5)
-pub const CROWD_PAUSE_MESSAGES: u32 = 8 * LEASE_MESSAGES;
+/// In either case it lets so many go by before it counts again. The period is then a prime, so that
+/// it keeps in step with no pattern of traffic. (Zen 5)
+pub const CROWD_PAUSE_MESSAGES: u32 = 149 - LEASE_MESSAGES;
 /// A process that has met more peers than this is on a full node. (By reason)
 pub const CROWD_PEERS: usize = 16;
 /// There, a sender uses only this much of a ring: memory and cache are shared by many. (By reason)

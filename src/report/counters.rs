@@ -33,8 +33,9 @@ const SMALL_BYTES: u64 = bucket_start(SMALL_BUCKETS);
 /// So many small operations' bytes fit in half a word, with room to spare.
 const MOST_TALLIED: u64 = 1 << 16;
 
-/// A count in the file lags by no more than this part of it, as each update costs a quarter of a microsecond.
-const LAG_DIVISOR: u64 = 32;
+/// The ledger lags by no more than this part of a count, and the file by as much again. An update of the file costs a
+/// quarter of a microsecond, and with many interfaces those of the ledger are frequent.
+const LAG_DIVISOR: u64 = 64;
 const NEVER: u64 = u64::MAX;
 
 pub const fn bucket_start(bucket: usize) -> u64 {
@@ -49,6 +50,15 @@ pub fn bucket_counts(bucket: usize) -> [usize; 2] {
 #[inline]
 fn bucket_of(size: u64) -> usize {
     ((size | 16).ilog2() as usize / 2 - 2).min(BUCKETS - 1)
+}
+
+#[inline(always)]
+fn small_bucket_of(size: usize) -> usize {
+    // Callers often know this much at compile time.
+    match (size as u64) < bucket_start(1) {
+        true => 0,
+        false => bucket_of(size as u64) % SMALL_BUCKETS,
+    }
 }
 
 /// The commonest operations, which cost the same to count with a report as without.
@@ -120,6 +130,7 @@ pub struct Counters {
 pub struct Ledger {
     all: Vec<Arc<Counters>>,
     pub entered: [u64; COUNTS],
+    published: [u64; COUNTS],
     /// For each count, how many [`Pending`] share its lag.
     users: [u64; COUNTS],
     pub is_reported: bool,
@@ -159,13 +170,21 @@ impl Counters {
             self.add_to(path as usize, carried);
             return self.add_message(size);
         }
-        // Callers often know this much at compile time.
-        let bucket = match (size as u64) < bucket_start(1) {
-            true => 0,
-            false => bucket_of(size as u64) % SMALL_BUCKETS,
-        };
-        if self.tallies[common as usize][bucket].add(1 << 32 | size as u64) {
-            self.enter_tally(common, bucket);
+        if self.tally(common, size) {
+            self.enter_tally(common, small_bucket_of(size));
+        }
+    }
+
+    /// The same for less than 4 KiB, and with no call. Returns whether [`Self::enter_if_due`] must follow.
+    #[inline(always)]
+    pub fn tally(&self, common: Common, size: usize) -> bool {
+        self.tallies[common as usize][small_bucket_of(size)].add(1 << 32 | size as u64)
+    }
+
+    #[inline(always)]
+    pub fn enter_if_due(&self, common: Common, size: usize) {
+        if self.tallies[common as usize][small_bucket_of(size)].add(0) {
+            self.enter_tally(common, small_bucket_of(size));
         }
     }
 
@@ -186,6 +205,9 @@ impl Counters {
         }
         let is_pending = |&index: &usize| self.counts[index].value.load(Relaxed) != 0;
         (0..COUNTS).filter(is_pending).for_each(|it| self.enter(it));
+        if let Ok(mut ledger) = LEDGER.get().try_lock() {
+            ledger.publish_entered();
+        }
     }
 
     #[inline(always)]
@@ -252,12 +274,24 @@ impl Ledger {
         }
     }
 
+    fn publish_entered(&mut self) {
+        for (index, count) in self.entered.into_iter().enumerate() {
+            if count > self.published[index] {
+                self.publish(index, count);
+            }
+        }
+    }
+
     fn enter(&mut self, from: &Pending, amounts: impl IntoIterator<Item = (usize, u64)>) {
         let is_new = !from.is_in_use.swap(true, Relaxed);
         for (index, amount) in amounts {
             self.users[index] += u64::from(is_new);
             self.entered[index] = self.entered[index].wrapping_add(amount);
-            self.publish(index, self.entered[index]);
+            if self.entered[index].saturating_sub(self.published[index])
+                > self.entered[index] / LAG_DIVISOR
+            {
+                self.publish(index, self.entered[index]);
+            }
         }
     }
 
@@ -269,6 +303,7 @@ impl Ledger {
     }
 
     fn publish(&mut self, index: usize, count: u64) {
+        self.published[index] = count;
         self.mirror.take_if(|mirror| !mirror.set(index, count));
     }
 }

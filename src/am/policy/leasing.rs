@@ -79,7 +79,12 @@ impl Leasing {
         };
         let leased = fastbox.lease(mailbox, us, ring_bytes);
         match leased {
-            Some(index) => self.cell_turn.set(index as u32 * tuning::STRIDE_CELLS),
+            Some(index) => {
+                self.cell_turn.set(index as u32 * tuning::STRIDE_CELLS);
+                // Once it has been given back, the counting starts afresh.
+                self.last_look.set(None);
+                self.to_pass.set(0);
+            }
             None if mailbox.geometry.fastboxes > 0 => {
                 self.failed_tries
                     .set(self.failed_tries.get().wrapping_add(1));

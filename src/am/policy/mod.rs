@@ -14,4 +14,5 @@ mod poll_delay;
 pub mod polling;
 pub mod prefetch;
 pub mod prewrite;
+pub mod rota;
 pub mod traffic;

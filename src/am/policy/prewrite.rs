@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::burst::{self, BurstPredictor};
 use super::distance::Distance;
 use super::lines::{Lines, takes_second_line};
+use super::rota::Places;
 use super::traffic::{Run, TrafficPattern};
 use crate::am::fastbox::Writer;
 use crate::am::format::{MAX_INLINE, Mailbox, RETURNED, RINGS};
@@ -211,36 +212,50 @@ impl Prewriter {
         );
     }
 
-    /// After `inline` bytes in the FIFO. Its next slot is not ours yet either.
+    /// After `inline` bytes in the FIFO. Its next slot is not ours yet either. `sender` is the address of our owner.
     #[inline(always)]
     pub fn after_fifo(
         &self,
-        mailbox: &Mailbox,
+        (sender, mailbox): (usize, &Mailbox),
         traffic: &TrafficPattern,
         (position, room): (u64, u64),
         inline: usize,
     ) {
-        let lines = |ahead| {
-            let slot = mailbox.fifo_slot(position.wrapping_add(ahead));
-            let rest = takes_second_line(inline).then(|| Lines::at(slot, CACHE_LINE));
-            [Lines::at(slot, 0), rest.unwrap_or_default()]
-        };
         if traffic.send(&self.run) {
-            if room >= PREWRITE_MESSAGES / 2 {
-                lines(PREWRITE_MESSAGES / 2)
-                    .into_iter()
-                    .for_each(Lines::own);
+            if self.run.is_long() {
+                self.run.trusted.set(tuning::TRUSTED_STREAM_MESSAGES);
             }
+            keep_ahead_in_fifo(mailbox, (position, room), inline);
         } else {
+            self.run.trusted.set(0);
             if self.run.is_lone_request() {
                 traffic.delay.expect_reply();
             } else if self.run.is_pair() {
                 traffic.delay.note_crossing();
             }
-            Lines::at(mailbox.fifo_claim(position.wrapping_add(1)), 0).own();
-            let [first, rest] = lines(1);
+            let claim = Lines::at(mailbox.fifo_claim(position.wrapping_add(1)), 0);
+            claim.own();
+            let [first, rest] = fifo_lines(mailbox, position.wrapping_add(1), inline);
             traffic.expect_reply(first, rest);
+            let places = Places {
+                sender,
+                control: Lines::at(&*mailbox.control, 0).start,
+                claim: claim.start,
+            };
+            traffic.rota.note(&self.run.turn, places);
         }
+    }
+
+    /// Whether [`Self::after_trusted`] may stand in for [`Self::after_fifo`].
+    #[inline(always)]
+    pub fn trusts_stream(&self) -> bool {
+        self.run.trusted.get() > 0
+    }
+
+    #[inline(always)]
+    pub fn after_trusted(&self, mailbox: &Mailbox, place: (u64, u64), inline: usize) {
+        self.run.trusted.set(self.run.trusted.get() - 1);
+        keep_ahead_in_fifo(mailbox, place, inline);
     }
 
     /// In a stream of messages with `inline` bytes in the slot, and `extent` bytes in the ring.
@@ -304,6 +319,24 @@ impl Prewriter {
                 Some(start)
             })
     }
+}
+
+/// In a stream, where so much `room` after this position is known to have been read.
+#[inline(always)]
+fn keep_ahead_in_fifo(mailbox: &Mailbox, (position, room): (u64, u64), inline: usize) {
+    const AHEAD: u64 = PREWRITE_MESSAGES / 2;
+    if room >= AHEAD {
+        let lines = fifo_lines(mailbox, position.wrapping_add(AHEAD), inline);
+        lines.into_iter().for_each(Lines::own);
+    }
+}
+
+/// The lines that `inline` bytes would take in a slot of the FIFO.
+#[inline(always)]
+fn fifo_lines(mailbox: &Mailbox, position: u64, inline: usize) -> [Lines; 2] {
+    let slot = mailbox.fifo_slot(position);
+    let rest = takes_second_line(inline).then(|| Lines::at(slot, CACHE_LINE));
+    [Lines::at(slot, 0), rest.unwrap_or_default()]
 }
 
 /// In a conversation, after `inline` bytes in a slot. A reply like it would also fill `payload`.

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::lines::Lines;
 use super::poll_delay::PollDelay;
+use super::rota::{Rota, Turn};
 use crate::cpu::tuning::{self, CONVERSATION_MESSAGES, CROWD_PEERS, LONG_RUN_MESSAGES};
 
 /// Shared by a worker's receiver and all of its senders. Its counts wrap.
@@ -22,6 +23,7 @@ pub struct TrafficPattern {
     /// Whether our last two messages went together, as the peer's then do.
     pub(super) sends_pairs: Cell<bool>,
     pub(in crate::am) delay: PollDelay,
+    pub(super) rota: Rota,
     /// UCX's own thread may connect to a peer, and so set it.
     is_crowded: AtomicBool,
 }
@@ -33,6 +35,9 @@ pub struct Run {
     sent: Cell<u32>,
     /// How many the run before had.
     sent_before: Cell<u32>,
+    pub(super) turn: Turn,
+    /// How many more short ones through the FIFO are taken to continue a stream, and go uncounted.
+    pub(super) trusted: Cell<u8>,
 }
 
 impl TrafficPattern {
@@ -156,6 +161,7 @@ impl Run {
         self.sent_before.get() > CONVERSATION_MESSAGES
     }
 
+    #[inline(always)]
     pub(super) fn is_long(&self) -> bool {
         self.sent.get() > LONG_RUN_MESSAGES
     }

@@ -161,6 +161,68 @@ fn only_a_fastbox_or_a_stream_goes_round_the_cells() {
     assert_eq!(places(without, 2000, false), 32);
 }
 
+/// One message from each.
+fn crowd_in(checker: &Checker, others: &mut [Talker]) {
+    for other in others {
+        assert!(other.try_send(8, 8, 0));
+        checker.drain();
+    }
+}
+
+#[test]
+fn a_sender_that_is_mostly_alone_gets_a_fastbox_whatever_its_period() {
+    for period in [36, 48, 72, 144] {
+        let checker = Checker::new(USUAL, 0);
+        let mut others = Vec::from_iter((1..=200).map(|index| checker.talker(index)));
+        let mut talker = checker.talker(0);
+        for sent in 0..1200 {
+            if talker.sender.has_fastbox() {
+                break;
+            }
+            assert!(talker.try_send(8, 8, 0));
+            checker.drain();
+            if sent % period == 0 {
+                crowd_in(&checker, &mut others);
+            }
+        }
+        assert!(talker.sender.has_fastbox(), "{period}");
+    }
+}
+
+#[test]
+fn a_second_lease_comes_as_soon_as_the_first() {
+    let checker = Checker::new(USUAL, 0);
+    let [mut talker] = taking_fastboxes(&checker, [0]);
+    crowd_in(
+        &checker,
+        &mut Vec::from_iter((1..=200).map(|index| checker.talker(index))),
+    );
+    talker.sender.give_back_fastbox();
+    talker.take_a_fastbox(&checker);
+    assert!(talker.sender.has_fastbox());
+}
+
+#[test]
+fn a_stream_through_the_fifo_is_trusted_until_soon_after_a_reply() {
+    let geometry = Geometry {
+        fastboxes: 0,
+        ..USUAL
+    };
+    let checker = Checker::new(geometry, 0);
+    let mut talker = checker.talker(0);
+    let mut trusted_of = |count, has_replies: bool| {
+        let is_trusted = |_: &u32| {
+            has_replies.then(|| talker.traffic.receive());
+            assert!(talker.try_send(8, 8, 0));
+            checker.drain();
+            talker.sender.trusts_stream()
+        };
+        (0..count).filter(is_trusted).count()
+    };
+    assert!(trusted_of(1000, false) > 900);
+    assert!(trusted_of(1000, true) < 16);
+}
+
 #[test]
 fn a_poll_of_the_fifo_ends_with_a_long_message() {
     let mut random = fastrand::Rng::with_seed(16);

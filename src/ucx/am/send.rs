@@ -12,6 +12,7 @@ use crate::boundary::enter;
 use crate::cpu::CACHE_LINE;
 use crate::cpu::copy::{copy, copy_inline};
 use crate::error::Error;
+use crate::report::counters::Common;
 use crate::span::{Span, SpanMut};
 use crate::ucx::abi::flags::{UCT_AM_ID_MAX, UCT_SEND_FLAG_PEER_CHECK};
 use crate::ucx::abi::{Function, IfaceOps, Iov, Status};
@@ -27,6 +28,11 @@ pub const MAX_SHORT: usize = 4096 + 64;
 const MAX_TAGGED: usize = MAX_INLINE - 8;
 /// And with its envelope too, such a one in a cache line.
 const MAX_TINY: usize = CACHE_LINE - 16;
+
+/// The ways to a slot: a fastbox's that is at hand, the FIFO's, and the FIFO's within a long stream.
+const FASTBOX: u8 = 0;
+const FIFO: u8 = 1;
+const FIFO_STREAM: u8 = 2;
 
 pub fn add_operations(ops: &mut IfaceOps) {
     ops.ep_am_short = am_short as Function;
@@ -137,13 +143,12 @@ unsafe extern "C" fn am_short(
     // SAFETY: UCX lends us the payload for the call. A request with a key is UCP's.
     unsafe {
         match ep.clear_way().filter(|_| fits_slot && id == EAGER_ONLY) {
-            Some(it) if it.sender.has_slot_at_hand() => match len as usize {
-                ..=MAX_TINY => in_slot::<true, MAX_TINY>(ep, it, header, payload, len),
-                _ => in_slot::<true, MAX_TAGGED>(ep, it, header, payload, len),
-            },
-            Some(it) if !it.sender.has_fastbox() => match len as usize {
-                ..=MAX_TINY => in_slot::<false, MAX_TINY>(ep, it, header, payload, len),
-                _ => in_slot::<false, MAX_TAGGED>(ep, it, header, payload, len),
+            Some(it) if it.sender.has_slot_at_hand() => {
+                by_len::<FASTBOX>(ep, it, header, payload, len)
+            }
+            Some(it) if !it.sender.has_fastbox() => match it.sender.trusts_stream() {
+                true => by_len::<FIFO_STREAM>(ep, it, header, payload, len),
+                false => by_len::<FIFO>(ep, it, header, payload, len),
             },
             _ if !fits_slot && id == quirks::READY_TO_SEND => request(ep, id, header, payload, len),
             _ => any_short(ep, id, header, payload, len),
@@ -151,9 +156,26 @@ unsafe extern "C" fn am_short(
     }
 }
 
-/// For a tagged message of at most `MOST` bytes, and a slot of the fastbox, which is at hand, or else of the FIFO.
+#[inline(always)]
+unsafe fn by_len<const WAY: u8>(
+    ep: &Ep<Am>,
+    connection: &Connection,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: as above, where it was found to fit in a slot.
+    unsafe {
+        match len as usize {
+            ..=MAX_TINY => in_slot::<WAY, MAX_TINY>(ep, connection, header, payload, len),
+            _ => in_slot::<WAY, MAX_TAGGED>(ep, connection, header, payload, len),
+        }
+    }
+}
+
+/// For a tagged message of at most `MOST` bytes.
 #[inline(never)]
-unsafe extern "C" fn in_slot<const OF_FASTBOX: bool, const MOST: usize>(
+unsafe extern "C" fn in_slot<const WAY: u8, const MOST: usize>(
     ep: &Ep<Am>,
     connection: &Connection,
     header: u64,
@@ -165,7 +187,7 @@ unsafe extern "C" fn in_slot<const OF_FASTBOX: bool, const MOST: usize>(
         std::hint::assert_unchecked(len as usize <= MOST);
         Span::new(payload, len as usize)
     };
-    let sent = enter(
+    let is_unfinished = enter(
         #[inline(always)]
         move || {
             let (sender, traffic) = (&connection.sender, &ep.iface().state.receiver.traffic);
@@ -176,18 +198,31 @@ unsafe extern "C" fn in_slot<const OF_FASTBOX: bool, const MOST: usize>(
                     payload: bytes,
                 },
             );
-            let sent = match OF_FASTBOX {
-                true => sender.send_in_slot(traffic, params, short),
-                false => sender.send_in_fifo_slot(traffic, params, short)?,
+            let sent = match WAY {
+                FASTBOX => sender.send_in_slot(traffic, params, short),
+                FIFO => sender.send_in_fifo_slot::<false>(traffic, params, short)?,
+                _ => sender.send_in_fifo_slot::<true>(traffic, params, short)?,
             };
-            ep.conclude(connection, EAGER_ONLY, Ok(sent)).ok()
+            Some(connection.counters.tally(Common::Message, bytes.len()) || sent.may_sleep)
         },
     );
-    match sent {
-        Some(_) => Status::OK,
+    match is_unfinished {
+        Some(false) => Status::OK,
+        Some(true) => after_slot(ep, connection, bytes.len()),
         // SAFETY: the same arguments.
         None => unsafe { any_short(ep, EAGER_ONLY, header, payload, len) },
     }
+}
+
+/// What seldom has to follow [`in_slot`], which then keeps nothing across a call.
+#[cold]
+#[inline(never)]
+extern "C" fn after_slot(ep: &Ep<Am>, connection: &Connection, len: usize) -> Status {
+    enter(|| {
+        ep.wake_if_asleep(connection);
+        connection.counters.enter_if_due(Common::Message, len);
+    });
+    Status::OK
 }
 
 #[inline(never)]

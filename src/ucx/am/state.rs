@@ -8,15 +8,14 @@ use std::time::{Duration, Instant};
 use super::descriptors::Descriptors;
 use super::held::Held;
 use super::sizes;
-use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender, Sent};
+use crate::am::{Connect, Contents, Full, Preparation, Receiver, SendParams, Sender};
 use crate::cpu::tuning::{self, PREWRITE_WAIT_POLLS, STARVED_REFUSALS};
 use crate::error::{Error, Result};
 use crate::peer::mailboxes::MappedMailbox;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
-use crate::report::counters::Counter;
+use crate::report::counters::{Counter, Counters};
 use crate::rma::access::Access;
-use crate::rma::context::Context;
 use crate::rma::staging::Offered;
 use crate::shm::arena::Block;
 use crate::ucx::abi::Status;
@@ -68,6 +67,8 @@ impl State for Am {
 
 #[repr(C)]
 pub struct Connection {
+    /// The interface's, which a short message then need not visit.
+    pub counters: Arc<Counters>,
     pub sender: Sender,
     pub peer: Arc<Peer>,
     /// Until the receiver has gone.
@@ -75,7 +76,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn open(context: &Context, address: Address) -> Result<Self> {
+    pub fn open(access: &Access, address: Address) -> Result<Self> {
+        let context = &access.context;
         let peer = context.directory.find(address.process)?;
         let connect = Connect {
             serial: address.serial,
@@ -86,6 +88,7 @@ impl Connection {
         };
         let mailbox = peer.map_mailbox(address)?;
         Ok(Self {
+            counters: Arc::clone(&access.counters),
             sender: Sender::new(&mailbox.0, connect)?,
             peer,
             mailbox: Cell::new(Some(mailbox)),
@@ -113,7 +116,7 @@ impl Ep<Am> {
     fn connect_late(&self) -> Option<&Connection> {
         let iface = self.iface();
         let short_for = || self.state.short_since.get_or_init(Instant::now).elapsed();
-        match Connection::open(&iface.runtime.context, self.address) {
+        match Connection::open(&iface.state.access, self.address) {
             Ok(connection) => return Some(self.state.connection.get_or_init(|| connection)),
             Err(Error::NoAnswer) => {}
             Err(error) if error.may_pass() && short_for() < LONGEST_SHORTAGE => {}
@@ -129,7 +132,7 @@ impl Ep<Am> {
     /// The connection, if nothing stands between a short message and the mailbox.
     #[inline(always)]
     pub(super) fn clear_way(&self) -> Option<&Connection> {
-        (self.state.connection.get()).filter(|_| self.is_unhindered() && !self.iface().traces())
+        (self.state.connection.get()).filter(|_| self.is_unhindered() && !self.traces())
     }
 
     #[inline(always)]
@@ -140,21 +143,10 @@ impl Ep<Am> {
         contents: impl Contents,
     ) -> std::result::Result<usize, Status> {
         let traffic = &self.iface().state.receiver.traffic;
-        let sent = connection.sender.send(traffic, params, contents);
-        self.conclude(connection, params.am_id & !(BUFFERED | TICKETED), sent)
-    }
-
-    /// Does what follows a message, and returns its length.
-    #[inline(always)]
-    pub(super) fn conclude(
-        &self,
-        connection: &Connection,
-        id: u8,
-        sent: std::result::Result<Sent, Full>,
-    ) -> std::result::Result<usize, Status> {
-        let state = &self.iface().state;
-        let sent = sent.map_err(|Full| self.note_refusal(connection))?;
-        let (counters, len) = (&state.access.counters, sent.len);
+        let sent = (connection.sender.send(traffic, params, contents))
+            .map_err(|Full| self.note_refusal(connection))?;
+        let (state, id) = (&self.iface().state, params.am_id & !(BUFFERED | TICKETED));
+        let (counters, len) = (&connection.counters, sent.len);
         match id {
             quirks::EAGER_ONLY => sizes::count(counters, quirks::EAGER_ONLY, len),
             quirks::EAGER_MIDDLE | quirks::RENDEZVOUS_DATA => counters.add(Counter::Queue, len),
@@ -163,13 +155,20 @@ impl Ep<Am> {
         if sent.non_temporal {
             counters.add(Counter::Uncached, len);
         }
-        if sent.must_wake {
-            connection.peer.wake(self.address.offset);
+        if sent.may_sleep {
+            self.wake_if_asleep(connection);
         }
         if sent.worth_preparing {
             self.prepare_when_idle();
         }
         Ok(sent.len)
+    }
+
+    #[inline(never)]
+    pub(super) fn wake_if_asleep(&self, connection: &Connection) {
+        if connection.sender.must_wake() {
+            connection.peer.wake(self.address.offset);
+        }
     }
 
     #[inline(never)]

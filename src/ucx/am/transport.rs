@@ -28,7 +28,7 @@ use crate::ucx::base::transport::{Completions, Endpoints, Interface, Offer};
 use crate::ucx::plugin::Node;
 use crate::ucx::quirks;
 
-const SET_UP_BYTES: usize = 48 << 10;
+const SET_UP_BYTES: usize = 56 << 10;
 
 impl Offer for Am {
     const NAME: &'static str = "xpshm";
@@ -189,7 +189,7 @@ impl Interface for Am {
 impl Endpoints for Am {
     fn connect(&self, address: Address) -> Result<EpState> {
         let state = EpState::default();
-        match Connection::open(&self.access.context, address) {
+        match Connection::open(&self.access, address) {
             Ok(connection) => _ = state.connection.set(connection),
             Err(error) if quirks::may_connect_later(error) || error.is_want_of_descriptors() => {}
             Err(error) => return Err(error),

@@ -132,6 +132,8 @@ pub struct Ep<S: State> {
     /// `OK` until the endpoint fails, which is for good.
     pub(super) failure: Cell<Status>,
     pub pending: Pending,
+    /// The interface's, which a short message then need not visit.
+    pub(super) log_level: &'static AtomicU32,
     pub state: S::EpState,
     /// One of its pending requests is running, and may pass the others.
     pub(super) dispatching: Cell<bool>,
@@ -163,6 +165,7 @@ impl<S: State> Ep<S> {
             destroyed: Cell::new(false),
             unreported: Cell::new(Status::OK),
             pending: Pending::new(),
+            log_level: iface.log_level,
             state,
             address,
             this: Weak::clone(this),

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::fmt::Debug;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::objects::{Iface, State};
+use super::objects::{Ep, Iface, State};
 use crate::span::Span;
 use crate::ucx::abi::BaseIface;
 use crate::ucx::abi::flags::{
@@ -13,6 +13,13 @@ use crate::ucx::abi::flags::{
 };
 
 type Tracer = unsafe extern "C" fn(*mut c_void, c_uint, u8, *const u8, usize, *mut c_char, usize);
+
+impl<S: State> Ep<S> {
+    #[inline(always)]
+    pub fn traces(&self) -> bool {
+        self.log_level.load(Relaxed) >= UCS_LOG_LEVEL_TRACE_DATA
+    }
+}
 
 impl<S: State> Iface<S> {
     #[inline(always)]
