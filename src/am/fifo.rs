@@ -160,7 +160,9 @@ impl Producer {
         (self.search(mailbox, |position| !is_claimed(mailbox, position))).is_some()
     }
 
+    /// Once the receiver has gone. Its memory may then be replaced by zeros, which start at position 0.
     pub fn forget_last(&self) {
+        self.next.set(0);
         self.has_sent.set(false);
     }
 
@@ -292,11 +294,11 @@ impl Consumer {
         most: u64,
         deliver: impl Fn(Envelope, &Slot, u64),
     ) -> u64 {
-        let (start, slots, mut taken) = (self.next(), &mailbox.fifo, 0);
+        let (start, slots, mut taken) = (self.next(), &*mailbox.fifo, 0);
         let most = if self.is_regular() { most } else { 0 };
         while taken < most {
             let position = start.wrapping_add(taken);
-            let slot = slots.get(position);
+            let slot = &slots[position as usize & (slots.len() - 1)];
             let envelope = Envelope(slot.envelope.load(Acquire));
             if !envelope.is_plain_number(position) {
                 break;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::cpu::CACHE_LINE;
 use crate::error::{Error, Result};
-use crate::shm::layout::{Bytes, Cycle, Layout, Region, Shared, layout};
+use crate::shm::layout::{Bytes, Layout, Region, Shared, layout};
 use crate::shm::mapping::Mapping;
 use crate::span::SpanMut;
 use crate::sync::Word;
@@ -156,9 +156,9 @@ impl Geometry {
 #[repr(C)]
 pub struct Mailbox {
     pub control: Shared<Control>,
-    pub fifo: Cycle<Slot>,
+    pub fifo: Shared<[Slot]>,
     /// Apart from the slots, whose lines the receiver polls.
-    fifo_claims: Cycle<Word>,
+    fifo_claims: Shared<[Word]>,
     pub fastbox_slots: Shared<[Slot]>,
     pub geometry: Geometry,
     pub tails: Shared<[Tails]>,
@@ -200,9 +200,8 @@ impl Mailbox {
             control: Shared::at(mapping, 0).expect("it is long enough"),
             fastbox_slots: array(mapping, slots, geometry.fastboxes * geometry.slots),
             tails: array(mapping, tails, geometry.fastboxes),
-            fifo: Cycle::at(mapping, fifo, geometry.fifo_slots()).expect("it is long enough"),
-            fifo_claims: Cycle::at(mapping, claims, geometry.fifo_slots())
-                .expect("it is long enough"),
+            fifo: array(mapping, fifo, geometry.fifo_slots()),
+            fifo_claims: array(mapping, claims, geometry.fifo_slots()),
             annexes: Region::of(mapping, annexes, small - annexes),
             geometry,
             rings: Region::of(mapping, rings, geometry.ring_bytes()),
@@ -278,12 +277,12 @@ impl Mailbox {
 
     #[inline(always)]
     pub fn fifo_slot(&self, position: u64) -> &Slot {
-        self.fifo.get(position)
+        &self.fifo[position as usize & (self.fifo.len() - 1)]
     }
 
     #[inline(always)]
     pub fn fifo_claim(&self, position: u64) -> &Word {
-        self.fifo_claims.get(position)
+        &self.fifo_claims[position as usize & (self.fifo_claims.len() - 1)]
     }
 
     /// Room for a longer payload, which belongs to whoever has claimed that slot.

@@ -35,7 +35,7 @@ const MOST_TALLIED: u64 = 1 << 16;
 
 /// The ledger lags by no more than this part of a count, and the file by as much again. An update of the file costs a
 /// quarter of a microsecond, and with many interfaces those of the ledger are frequent.
-const LAG_DIVISOR: u64 = 64;
+const LAG_DIVISOR: u64 = 66;
 const NEVER: u64 = u64::MAX;
 
 pub const fn bucket_start(bucket: usize) -> u64 {

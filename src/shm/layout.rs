@@ -109,7 +109,6 @@ impl Region {
 }
 
 /// A part of a mapping, with its bounds checked once. It keeps the mapping.
-#[repr(C)]
 pub struct Shared<T: ?Sized> {
     part: NonNull<T>,
     mapping: Mapping,
@@ -165,35 +164,5 @@ impl<T: ?Sized> std::ops::Deref for Shared<T> {
     fn deref(&self) -> &T {
         // SAFETY: it is aligned and within the mapping, and may be changed under a reference.
         unsafe { self.part.as_ref() }
-    }
-}
-
-/// An array whose length is a power of two, and which positions go round.
-#[repr(C)]
-pub struct Cycle<T> {
-    mask: usize,
-    first: Shared<T>,
-}
-
-impl<T: Layout> Cycle<T> {
-    /// `None` unless `count` is a power of two, and the mapping has so many at this offset.
-    pub fn at(mapping: &Mapping, offset: usize, count: usize) -> Option<Self> {
-        let Shared { part, mapping } = Shared::<[T]>::array_at(mapping, offset, count)?;
-        let part = part.cast();
-        count.is_power_of_two().then(|| Self {
-            mask: count - 1,
-            first: Shared { part, mapping },
-        })
-    }
-
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.mask + 1
-    }
-
-    #[inline(always)]
-    pub fn get(&self, position: u64) -> &T {
-        // SAFETY: the mask keeps it within the array, which is as a `Shared`.
-        unsafe { self.first.part.add(position as usize & self.mask).as_ref() }
     }
 }

@@ -190,6 +190,17 @@ fn a_sender_that_is_mostly_alone_gets_a_fastbox_whatever_its_period() {
 }
 
 #[test]
+fn a_last_message_fits_once_the_receivers_memory_has_been_let_go() {
+    let checker = Checker::new(USUAL, 1 << 20);
+    let (mut talker, mapping) = (checker.talker(0), checker.block.mapping());
+    assert!(talker.try_send(8, 8, 0));
+    talker.sender.forget_last();
+    mapping.discard_range(0..mapping.len());
+    assert!(!talker.sender.is_open() && !talker.sender.is_unheard());
+    assert!(talker.try_send(8, 8, 0) && talker.sender.is_unheard());
+}
+
+#[test]
 fn a_second_lease_comes_as_soon_as_the_first() {
     let checker = Checker::new(USUAL, 0);
     let [mut talker] = taking_fastboxes(&checker, [0]);
