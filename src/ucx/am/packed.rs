@@ -89,7 +89,7 @@ fn later_fragment(ep: &Ep<Am>, id: u8, packer: Packer, flags: c_uint) -> Result<
     let Some(connection @ Connection { sender, .. }) = ep.state.connection.get() else {
         return any_message(ep, am_id, MAX_BCOPY, packer, flags);
     };
-    let (held, fragments) = (&ep.state.held, &ep.state.fragments);
+    let fragments = &ep.state.fragments;
     let len = fragments.likely_len();
     let capacity = match id {
         _ if !packer.widens() => MAX_BCOPY,
@@ -97,7 +97,7 @@ fn later_fragment(ep: &Ep<Am>, id: u8, packer: Packer, flags: c_uint) -> Result<
         _ => rendezvous_fragment(len, sender),
     };
     let is_far = sender.is_far() == Some(true);
-    let is_hindered = ep.clear_way().is_none() || sender.is_congested() || held.has_gate.get();
+    let is_hindered = ep.clear_way().is_none() || ep.is_held_back(connection);
     let sent = if is_hindered || is_far && len < HUGE_PACK_BYTES {
         any_message(ep, am_id, capacity, packer, flags)
     } else {

@@ -71,10 +71,12 @@ pub(super) fn send(
 ) -> Result<(usize, bool), Status> {
     ep.takes_message()?;
     let connection = ep.connection().ok_or(Status::NO_RESOURCE)?;
-    if connection.sender.is_congested() || ep.state.held.has_gate.get() || ep.iface().traces() {
+    if ep.is_held_back(connection) || ep.traces() {
         let mut contents = Some(contents);
         let mut write = |buffer: SpanMut| contents.take().map_or(0, |it| it.write(buffer));
-        return send_with_care(ep, connection, params, &mut write, notice);
+        // Whole, it would be copied in memory on the usual way too, and that copy waits for the last message's stores.
+        let (id, extent) = (params.am_id, (params.capacity, params.origin));
+        return send_with_care(ep, connection, id, extent, &mut write, notice);
     }
     ep.send_over(connection, params, contents)
         .map(|len| (len, false))
@@ -85,10 +87,16 @@ pub(super) fn send(
 fn send_with_care(
     ep: &Ep<Am>,
     connection: &Connection,
-    mut params: SendParams,
+    am_id: u8,
+    (capacity, origin): (usize, u64),
     write: &mut dyn FnMut(SpanMut) -> usize,
     notice: Option<Notice>,
 ) -> Result<(usize, bool), Status> {
+    let mut params = SendParams {
+        am_id,
+        capacity,
+        origin,
+    };
     let (id, held, sender) = (params.am_id & !BUFFERED, &ep.state.held, &connection.sender);
     if !held.passes_gate(id == EAGER_MIDDLE) {
         return Err(Status::NO_RESOURCE);
@@ -108,7 +116,7 @@ fn send_with_care(
         copy(buffer.part(0, prefix.len()), Span::of(prefix));
         let rest = buffer.part(prefix.len(), buffer.len() - prefix.len());
         let len = write(rest).min(rest.len());
-        if ep.iface().traces() {
+        if ep.traces() {
             ep.iface().trace_message(true, id, *rest.part(0, len));
         }
         prefix.len() + len
@@ -258,20 +266,22 @@ unsafe extern "C" fn any_short(
         move || {
             let needs_descriptor =
                 len > quirks::MAX_CHEAPLY_KEPT && ep.iface().state.receiver.traffic.is_crowded();
-            let is_plain = len <= MAX_SHORT && usize::from(id) < UCT_AM_ID_MAX && !needs_descriptor;
-            match ep.clear_way().filter(|_| is_plain) {
-                Some(it) => (ep.send_over(it, short_params(id, payload), short)).map(drop),
-                None => hindered_short(ep, id, short, needs_descriptor),
+            let marked = if needs_descriptor { id | BUFFERED } else { id };
+            let is_valid = len <= MAX_SHORT && usize::from(id) < UCT_AM_ID_MAX;
+            let is_clear =
+                |it: &&Connection| is_valid && !(needs_descriptor && ep.is_held_back(it));
+            match ep.clear_way().filter(is_clear) {
+                Some(it) => (ep.send_over(it, short_params(marked, payload), short)).map(drop),
+                None => hindered_short(ep, (id, marked), short),
             }
         },
     )
 }
 
 #[inline(never)]
-fn hindered_short(ep: &Ep<Am>, id: u8, short: Short, is_buffered: bool) -> Result<(), Status> {
+fn hindered_short(ep: &Ep<Am>, (id, marked): (u8, u8), short: Short) -> Result<(), Status> {
     check(ep, id, 8 + short.payload.len(), MAX_SHORT)?;
-    let id = if is_buffered { id | BUFFERED } else { id };
-    send(ep, short_params(id, short.payload), short, None).map(drop)
+    send(ep, short_params(marked, short.payload), short, None).map(drop)
 }
 
 #[inline(always)]

@@ -135,6 +135,12 @@ impl Ep<Am> {
         (self.state.connection.get()).filter(|_| self.is_unhindered() && !self.traces())
     }
 
+    /// Whether the bound on floods has a say in a buffered message.
+    #[inline(always)]
+    pub(super) fn is_held_back(&self, connection: &Connection) -> bool {
+        connection.sender.is_congested() || self.state.held.has_gate.get()
+    }
+
     #[inline(always)]
     pub(super) fn send_over(
         &self,
