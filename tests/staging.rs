@@ -59,7 +59,9 @@ fn mappable_bytes_are_staged_only_if_they_are_new_and_the_receiver_is_far() {
     for cma in ["y", "n"] {
         assert!((0..20).any(|_| mapped(job("reused", "y").env("UCX_XPSHM_CMA", cma)) < 20));
     }
-    assert_eq!(mapped(job("unchanged", "y")), 39);
+    // Only the first is staged, and its receiver may go to the buffer itself, as in `stages_most`.
+    let mut tries = (0..30).map(|_| mapped(job("unchanged", "y")));
+    assert_eq!(tries.find(|&mapped| mapped != 40), Some(39));
     assert_eq!(mapped(job("reused", "n")), 40);
 }
 
