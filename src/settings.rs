@@ -13,6 +13,7 @@ use conf::{Conf, Place, before_comment};
 pub const PREFIX: &str = "UCX_XPSHM_";
 
 pub use crate::cpu::tuning::SwitchPoints;
+use crate::os::huge_pages;
 
 /// The values of all settings. They hold for the whole process.
 #[derive(Clone, Debug)]
@@ -135,8 +136,8 @@ settings! {
         "auto, a size of at least 8k, such as 64k, 64KB or 1m, or inf",
         "The smallest shared copy. Mapped memory is shared from four times this size.";
     "STAGE" = "y", stage from flag, YES_OR_NO,
-        "With Zen's switch points, copy messages of up to 512 KiB through shared memory where that pays.";
-    "SWITCH_POINTS" = "auto", switch_points from switch_points, "auto, zen, intel or ucx",
+        "With Zen's switch points, copy large messages through shared memory where that pays.";
+    "SWITCH_POINTS" = "auto", switch_points from switch_points, "auto, zen, zen-huge, intel or ucx",
         "Where rendezvous begins: as measured on AMD or Intel, or as with UCX's own transports.";
     "MAX_WINDOWS" = "512", max_windows from |text| count(text, 1, 16384),
         "a number from 1 to 16384",
@@ -193,6 +194,11 @@ impl Settings {
     /// The smallest copy by `process_vm_*` that both ends share.
     pub fn smallest_shared_copy(&self) -> usize {
         (self.cooperate_min).unwrap_or(self.switch_points.sharing_bytes())
+    }
+
+    /// Whether a long get may go through its owner's ring.
+    pub fn relays(&self) -> bool {
+        self.stage && self.cooperate && self.switch_points.copies_twice()
     }
 
     /// The settings as the environment and `ucx.conf` give them, with no need of UCX.
@@ -322,8 +328,9 @@ fn size_or_auto(text: &str, least: usize) -> Option<Option<usize>> {
 
 fn switch_points(text: &str) -> Option<SwitchPoints> {
     match text.to_ascii_lowercase().as_str() {
-        "auto" | "" => Some(SwitchPoints::of_processor()),
+        "auto" | "" => Some(SwitchPoints::of_processor(huge_pages::are_the_default)),
         "zen" => Some(SwitchPoints::Zen),
+        "zen-huge" => Some(SwitchPoints::ZenHuge),
         "intel" => Some(SwitchPoints::Intel),
         "ucx" => Some(SwitchPoints::Ucx),
         _ => None,

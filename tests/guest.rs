@@ -159,7 +159,8 @@ fn progress_returns_though_each_get_starts_another() {
 #[test]
 fn rendezvous_begins_at_the_processors_switch_point() {
     let rows = [
-        ("zen", 50_000, 60_000),
+        ("zen", 44_000, 52_000),
+        ("zen-huge", 20_000, 24_000),
         ("intel", 16_000, 24_000),
         ("ucx", 4_000, 9_000),
     ];
@@ -181,7 +182,11 @@ fn rendezvous_begins_at_the_processors_switch_point() {
 #[test]
 fn ranks_that_are_both_busy_do_not_share_their_copies() {
     let outcome = under_xpshm_run(Mpi::CondaOpenMpi, &[], "exchange").run();
-    assert_eq!(outcome.bytes().cma, 80 * MIB, "{outcome}");
+    assert_eq!(
+        outcome.bytes().cma + outcome.staged_bytes(),
+        80 * MIB,
+        "{outcome}"
+    );
     assert!(outcome.helped_bytes() < 16 * MIB, "{outcome}");
 }
 

@@ -11,8 +11,10 @@ use super::routines::ZEN_5;
 /// Whose measurements decide where rendezvous, and the sharing of a copy, begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SwitchPoints {
-    /// Ours, from AMD's Zen 3 and Zen 4.
+    /// Ours, from AMD's Zen 3 to Zen 5.
     Zen,
+    /// The same where most memory is on huge pages, which the kernel reads much sooner.
+    ZenHuge,
     /// Ours, from Intel's Ice Lake.
     Intel,
     /// Those of UCX's own transports.
@@ -21,9 +23,10 @@ pub enum SwitchPoints {
 
 impl SwitchPoints {
     /// Ours only on the kinds of processor where they were measured.
-    pub fn of_processor() -> Self {
+    pub fn of_processor(has_huge_pages: impl FnOnce() -> bool) -> Self {
         const FIRST_ZEN: u32 = 0x17;
         match amd_family() {
+            Some(FIRST_ZEN..) if has_huge_pages() => Self::ZenHuge,
             Some(FIRST_ZEN..) => Self::Zen,
             _ if is_intel() => Self::Intel,
             _ => Self::Ucx,
@@ -34,6 +37,7 @@ impl SwitchPoints {
     pub fn name(self) -> &'static str {
         match self {
             Self::Zen => "zen",
+            Self::ZenHuge => "zen-huge",
             Self::Intel => "intel",
             Self::Ucx => "ucx",
         }
@@ -42,14 +46,14 @@ impl SwitchPoints {
     /// The smallest shared copy. (Zen 4; elsewhere by reason)
     pub(crate) fn sharing_bytes(self) -> usize {
         match self {
-            Self::Zen => 16 << 10,
+            Self::Zen | Self::ZenHuge => 16 << 10,
             Self::Intel | Self::Ucx => 128 << 10,
         }
     }
 
-    /// Whether a rendezvous of this size may be staged. (Zen 3; on Ice Lake two copies lose)
-    pub(crate) fn stages(self, bytes: usize) -> bool {
-        self == Self::Zen && (16 << 10..=512 << 10).contains(&bytes)
+    /// Whether two plain copies can beat the kernel's one. On Ice Lake they lose.
+    pub(crate) fn copies_twice(self) -> bool {
+        matches!(self, Self::Zen | Self::ZenHuge)
     }
 }
 
@@ -254,7 +258,15 @@ pub const HALVES_BYTES: usize = 1 << 20;
 pub const CHUNK_BYTES: (usize, usize) = (64 << 10, 4 << 20);
 /// How often to look for the helper's last chunk before leaving that to later polls. (Zen 4)
 pub const HELPER_WAIT_LOOKS: usize = 100;
-/// How often to look for the next piece of a staged copy before going to the buffer itself. (Zen 3)
+/// The shortest and the longest rendezvous that may be staged. A longer get may be relayed. (Zen 3)
+pub const STAGED_BYTES: (usize, usize) = (16 << 10, 512 << 10);
+/// The longest where the kernel pins pages cheaply: with traffic one way, and both ways. (Zen 5)
+pub const CHEAPLY_PINNED_BYTES: [usize; 2] = [256 << 10, 112 << 10];
+/// Pinning a page is dear from here: about half of what copying it takes. (Zen 5)
+pub const DEAR_PINNING_TICKS: u64 = 100;
+/// That is timed for one in so many: a prime, to keep in step with no program. (By reason)
+pub const PINNING_PROBE_OFFERS: u8 = 127;
+/// How often to look for the next piece of a staged or relayed copy before going to the buffer itself. (Zen 3)
 pub const STAGE_WAIT_LOOKS: usize = 200;
 /// Places for released keys: enough for the neighbours in a grid. (By reason)
 pub const SPARE_KEYS: usize = 32;
@@ -268,6 +280,28 @@ pub const CROSSING_OFFERS: u8 = 16;
 pub const UNHELPED_TRANSFERS: u8 = 6;
 /// When a delegated put wakes its target's service thread: at first, and again. (By reason)
 pub const PUT_WAKE_AFTER: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(20)];
+
+// Relayed gets
+
+/// The first so many gets in so many are not relayed: of those that fit in the caches, where the kernel's copy
+/// takes that long to reach its speed, and of longer ones. (Zen 5)
+pub const UNRELAYED_GETS: [(u64, u64); 2] = [(16, 512), (3, 128)];
+/// The longer ones begin here. (Zen 5)
+pub const UNCACHED_GET_BYTES: usize = 8 << 20;
+/// The ring is held against the fastest of the last so many. (By reason)
+pub const TIMED_GETS: usize = 3;
+/// The ring is judged after each segment of up to this size: on trial, and when trusted. (Zen 5)
+pub const RELAY_SEGMENT_BYTES: [usize; 2] = [2 << 20, 8 << 20];
+/// It wins one by being so many times as fast. (Zen 5)
+pub const RELAY_MARGIN: f32 = 1.03;
+/// A ring that keeps winning is forgiven so many losses. (By reason)
+pub const RELAY_TRUST_SEGMENTS: u8 = 4;
+/// After that it rests until a multiple of so many gets: at first, and if it goes on losing. (By reason)
+pub const RELAY_RESTS: [u64; 3] = [32, 128, 512];
+/// During a get of its own, a process feeds this much more than it has been fed. (Zen 5)
+pub const RELAY_CREDIT_BYTES: usize = 192 << 10;
+/// A reader that is not fed has the kernel read so many pieces, and each next time so many times more. (Zen 5)
+pub const UNFED_PIECES: u8 = 4;
 
 // Many ranges
 

@@ -11,10 +11,11 @@ use nix::unistd::Pid;
 
 use super::fork::Birth;
 use super::host::{page_size, random};
+use crate::cpu;
 use crate::cpu::copy::is_slow_for_kernel;
 use crate::cpu::tuning::SHIFTED_GET_BYTES;
 use crate::error::{During, Error, Result};
-use crate::span::{Buffer, Direction, Transfer};
+use crate::span::{Buffer, Direction, Span, Transfer};
 
 /// The most ranges in one call. The kernel takes one more, which is the canary's.
 pub const MAX_RANGES: usize = 1023;
@@ -235,6 +236,27 @@ pub fn is_shifted(transfer: Transfer) -> bool {
         && is_slow_for_kernel(transfer.local.span().address(), transfer.remote)
 }
 
+/// How many ticks the kernel takes to pin a page of our own `buffer`, as it must for a peer that reads it.
+pub fn pinning_ticks(buffer: Span) -> Result<u64> {
+    const PAGES: usize = 8;
+    let space = AddressSpace {
+        pid: Pid::this(),
+        canary: 0,
+    };
+    let (mut byte, middle) = (0u8, buffer.len() / 2);
+    // The kernel pins all of the range before it finds that one byte is enough.
+    let mut time = |pages: usize| {
+        let pinned = buffer.part(middle, (pages * page_size()).min(middle));
+        let local = &mut [range(0, 0), range(&raw mut byte as u64, 1)];
+        let remote = &mut [range(0, 0), range(pinned.address(), pinned.len())];
+        let (ticks, read) = cpu::ticks_of(|| space.call(Direction::Get, local, remote));
+        read.map(|_| ticks)
+    };
+    // The first call finds the kernel's code cold.
+    let many = time(1 + PAGES)?.min(time(1 + PAGES)?);
+    Ok(many.saturating_sub(time(1)?) / PAGES as u64)
+}
+
 fn range(address: u64, len: usize) -> iovec {
     iovec {
         iov_base: address as *mut _,
@@ -255,7 +277,7 @@ pub fn allow_peers() {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::span::{Span, SpanMut};
+    use crate::span::SpanMut;
 
     #[test]
     fn a_shifted_get_brings_its_bytes_and_touches_no_others() {

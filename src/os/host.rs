@@ -11,12 +11,6 @@ use crate::error::{During, Result};
 
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// False where the administrator has turned transparent ones off.
-pub fn allows_huge_pages() -> bool {
-    let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
-    modes.is_ok_and(|modes| !modes.contains("[never]"))
-}
-
 pub fn page_size() -> usize {
     static SIZE: OnceLock<usize> = OnceLock::new();
     *SIZE.get_or_init(|| match sysconf(SysconfVar::PAGE_SIZE) {

@@ -1,8 +1,22 @@
-//! The node's pool of huge pages.
+//! The node's huge pages.
 
-use std::fs;
+use std::{fs, io};
 
-/// Whether there is one to be had.
+/// False where the administrator has turned transparent ones off.
+pub fn are_allowed() -> bool {
+    transparent_modes().is_ok_and(|modes| !modes.contains("[never]"))
+}
+
+/// Whether a program gets transparent ones without asking.
+pub fn are_the_default() -> bool {
+    transparent_modes().is_ok_and(|modes| modes.contains("[always]"))
+}
+
+fn transparent_modes() -> io::Result<String> {
+    fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
+}
+
+/// Whether its pool has one to give.
 pub fn any_free() -> bool {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let on_demand = read("/proc/sys/vm/nr_overcommit_hugepages").trim().parse();

@@ -9,6 +9,7 @@ pub mod key;
 pub mod many;
 pub mod path;
 pub mod registry;
+pub mod relay;
 pub mod remote_key;
 mod reuse;
 pub mod spare_keys;

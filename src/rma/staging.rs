@@ -5,13 +5,14 @@
 //! those by size alone, and a receiver cannot finish one without its sender.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use super::key::Key;
 use crate::cpu::copy::copy;
 use crate::cpu::{CACHE_LINE, tuning};
 use crate::hash::mix;
+use crate::os::cma;
 use crate::peer::local::Local;
 use crate::peer::stage::{KEPT_BYTES, Stage};
 use crate::span::{Span, SpanMut, covers};
@@ -23,6 +24,9 @@ pub struct Stager {
     credit: AtomicU64,
     /// For about so many more of our offers, traffic is taken to go both ways at once.
     crossings: AtomicU8,
+    /// As last timed, and for so many more offers.
+    was_cheap_to_pin: AtomicBool,
+    until_probe: AtomicU8,
 }
 
 #[derive(Default)]
@@ -32,6 +36,12 @@ struct Progress {
     given_up: u64,
     /// The token of the peer that the last copy was for.
     reader: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Receiver {
+    pub is_far: bool,
+    pub can_map: bool,
 }
 
 /// A copy that a key promises. It is dropped if that key is not sent.
@@ -47,9 +57,13 @@ pub struct Staging<'a> {
 #[inline(always)]
 pub fn suits(local: &Local, key: &Key, address: u64, len: usize) -> bool {
     local.settings.stage
-        && local.settings.switch_points.stages(len)
+        && local.settings.switch_points.copies_twice()
+        && (tuning::STAGED_BYTES.0..=tuning::STAGED_BYTES.1).contains(&len)
         && len <= Key::MAX_STAGED
-        && (!key.is_mappable() || local.xpmem.is_none())
+        && match key.is_mappable() {
+            true => local.xpmem.is_none(),
+            false => local.settings.cma,
+        }
         && key.owner == local.id
         && covers(key.start, key.len, address, len as u64)
         && !local.is_inherited()
@@ -88,16 +102,40 @@ impl Stager {
         })
     }
 
-    /// A far receiver copies fastest what it has had before. Two copies beat that only if they are short, and
-    /// ours is made while it waits. They beat a mapping only if it waits, and the bytes are new.
+    /// Counts an offer, and says whether to stage it.
     #[inline(always)]
-    pub fn pays_from_afar(&self, buffer: Span, is_mappable: bool, offered: &Offered) -> bool {
+    pub fn pays(&self, buffer: Span, receiver: Receiver, offered: &Offered) -> bool {
         let crossings = self.crossings.load(Relaxed);
         self.crossings.store(crossings.saturating_sub(1), Relaxed);
-        if is_mappable {
-            return crossings == 0 && offered.is_new(buffer);
+        let is_one_way = crossings == 0;
+        // A far receiver copies fastest what it has had before. Two copies beat that only if they are short, and
+        // ours is made while it waits. They beat a mapping only if it waits, and the bytes are new.
+        match (receiver.can_map, receiver.is_far) {
+            (true, is_far) => is_far && is_one_way && offered.is_new(buffer),
+            (false, _)
+                if buffer.len() > tuning::CHEAPLY_PINNED_BYTES[usize::from(!is_one_way)]
+                    && self.pins_cheaply(buffer) =>
+            {
+                false
+            }
+            (false, false) => true,
+            (false, true) => {
+                offered.is_new(buffer) || is_one_way && buffer.len() <= tuning::RESTAGED_BYTES
+            }
         }
-        offered.is_new(buffer) || crossings == 0 && buffer.len() <= tuning::RESTAGED_BYTES
+    }
+
+    /// Whether the kernel has lately found our buffers quick to pin, as they are on huge pages.
+    #[inline(always)]
+    fn pins_cheaply(&self, buffer: Span) -> bool {
+        let left = self.until_probe.load(Relaxed).checked_sub(1);
+        (self.until_probe).store(left.unwrap_or(tuning::PINNING_PROBE_OFFERS - 1), Relaxed);
+        if left.is_none() {
+            let is_cheap =
+                cma::pinning_ticks(buffer).is_ok_and(|it| it < tuning::DEAR_PINNING_TICKS);
+            self.was_cheap_to_pin.store(is_cheap, Relaxed);
+        }
+        self.was_cheap_to_pin.load(Relaxed)
     }
 
     /// A peer has offered us so many bytes, perhaps while an offer of ours was open.
@@ -185,10 +223,33 @@ mod tests {
         assert_eq!([2, 3, 4].map(stages_for), [true, true, false]);
     }
 
+    fn far(can_map: bool) -> Receiver {
+        Receiver {
+            is_far: true,
+            can_map,
+        }
+    }
+
+    #[test]
+    fn a_long_buffer_that_is_cheap_to_pin_is_left_to_the_kernel() {
+        let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 19]);
+        let near = Receiver {
+            is_far: false,
+            can_map: false,
+        };
+        let pays = |kib: usize| stager.pays(Span::of(&bytes[..kib << 10]), near, &offered);
+        stager.until_probe.store(u8::MAX, Relaxed);
+        assert_eq!([64, 200, 512].map(pays), [true; 3]);
+        stager.was_cheap_to_pin.store(true, Relaxed);
+        assert_eq!([64, 200, 512].map(pays), [true, true, false]);
+        stager.note_fetch(1, true);
+        assert_eq!([64, 200, 512].map(pays), [true, false, false]);
+    }
+
     #[test]
     fn known_bytes_go_afar_only_if_they_are_few_and_go_one_way() {
         let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 18]);
-        let pays = |len| stager.pays_from_afar(Span::of(&bytes[..len]), false, &offered);
+        let pays = |len| stager.pays(Span::of(&bytes[..len]), far(false), &offered);
         assert_eq!([1 << 18, 1 << 18, 1 << 16].map(pays), [true, false, true]);
         stager.note_fetch(1, true);
         assert!(!(0..tuning::CROSSING_OFFERS).any(|_| pays(1 << 16)) && pays(1 << 16));
@@ -200,7 +261,7 @@ mod tests {
         let mut bytes = vec![0; 1 << 16];
         let mut pays = |byte| {
             bytes.fill(byte);
-            stager.pays_from_afar(Span::of(&bytes), true, &offered)
+            stager.pays(Span::of(&bytes), far(true), &offered)
         };
         assert_eq!([1, 1, 2].map(&mut pays), [true, false, true]);
         stager.note_fetch(1, true);

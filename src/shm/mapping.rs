@@ -12,7 +12,8 @@ use nix::sys::mman::{madvise, mmap, mmap_anonymous, munlock, munmap};
 use nix::sys::stat::fstat;
 
 use crate::error::{During, Error, Result};
-use crate::os::host::{HUGE_PAGE_BYTES, allows_huge_pages, page_size};
+use crate::os::host::{HUGE_PAGE_BYTES, page_size};
+use crate::os::huge_pages;
 use crate::span::SpanMut;
 
 const ACCESS: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
@@ -152,7 +153,7 @@ impl Mapping {
             .is_some_and(|start| {
                 let first = self.span().part(start, HUGE_PAGE_BYTES).as_ptr().cast();
                 // SAFETY: it changes neither the mapping nor its bytes.
-                allows_huge_pages()
+                huge_pages::are_allowed()
                     && unsafe { libc::madvise(first, HUGE_PAGE_BYTES, MADV_COLLAPSE) } == 0
             })
     }

@@ -15,6 +15,7 @@ const UCP: &[&str] = &[
     "ucp_side.c",
     "ucp_traffic.c",
     "ucp_packed.c",
+    "ucp_relay.c",
     "ucp_faults.c",
     "ucp_xpmem.c",
     "ucp_soak.c",

@@ -51,6 +51,11 @@ impl Helper {
         self.table.doorbell.load(Relaxed) != self.last_ring.get()
     }
 
+    /// Acts as if it had been rung.
+    pub fn look_again(&self) {
+        self.last_ring.set(!self.last_ring.get());
+    }
+
     /// Returns whether the table must outlast us. An initiator whose bytes have all arrived may have
     /// yet to see that its job is done.
     pub fn close(&self) -> bool {

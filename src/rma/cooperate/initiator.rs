@@ -16,7 +16,7 @@ use crate::os::cma;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
 use crate::rma::access::Access;
-use crate::rma::path::{Path, Shape};
+use crate::rma::path::Path;
 use crate::rma::remote_key::RemoteKey;
 use crate::shm::layout::Shared;
 use crate::span::{Buffer, Direction, Transfer};
@@ -47,38 +47,51 @@ impl Initiator {
         }
     }
 
-    /// Copies a transfer that the key covers. If the helper is still at its last chunk, the local
-    /// memory stays in use until the returned job has finished.
+    /// Copies a transfer that the key covers, and counts our own share. If the helper is still at its last
+    /// chunk, the local memory stays in use until the returned job has finished.
     pub fn copy(
         &self,
         access: &Access,
         key: &RemoteKey,
+        path: Path,
         transfer: Transfer<'static>,
-    ) -> Result<Option<Outstanding>> {
-        if self.leaves_to_owner(key, transfer.direction()) {
-            let Some(client) = self.put_client(&key.peer) else {
-                return access.copy_alone(key, transfer).map(|()| None);
-            };
-            let mut put = DelegatedPut::new(client, key, transfer, self.wakeup);
-            return match put.poll(access) {
-                Some(outcome) => outcome.map(|()| None),
-                None => Ok(Some(Outstanding::Delegated(put))),
-            };
-        }
-        let path = access.choose(key, Shape::Long(transfer));
+    ) -> Result<(usize, Option<Outstanding>)> {
         let Some(mut job) = self.post(access, key, path, transfer) else {
-            return (access.copy(key, path, transfer, 0..transfer.len())).map(|()| None);
+            let len = transfer.len();
+            return (access.copy(key, path, transfer, 0..len)).map(|()| (len, None));
         };
         job.copy(access, key, 0..job.chunking.first());
         for _ in 0..tuning::HELPER_WAIT_LOOKS {
             if let Some(outcome) = job.advance(access, key) {
                 self.note(outcome == Ok(true));
-                return outcome.map(|_| None);
+                return outcome.map(|_| (job.own_bytes, None));
             }
             std::hint::spin_loop();
         }
         self.note(true);
-        Ok(Some(Outstanding::Shared(job, key.clone())))
+        Ok((job.own_bytes, Some(Outstanding::Shared(job, key.clone()))))
+    }
+
+    /// Begins a put that [is left to the owner](Self::leaves_to_owner).
+    pub fn delegate(
+        &self,
+        access: &Access,
+        key: &RemoteKey,
+        transfer: Transfer<'static>,
+    ) -> Result<Option<Outstanding>> {
+        let Some(client) = self.put_client(&key.peer) else {
+            return access.copy_alone(key, transfer).map(|()| None);
+        };
+        let mut put = DelegatedPut::new(client, key, transfer, self.wakeup);
+        match put.poll(access) {
+            Some(outcome) => outcome.map(|()| None),
+            None => Ok(Some(Outstanding::Delegated(put))),
+        }
+    }
+
+    /// The peer's table, if it is that of the key's owner.
+    pub fn table_for(&self, key: &RemoteKey) -> Option<Rc<Shared<JobTable>>> {
+        (key.peer.id == self.address.process).then(|| self.table(&key.peer).ok())?
     }
 
     /// Whether the peer's help could pay. With traffic both ways, it has a copy of its own to make.
@@ -123,7 +136,7 @@ impl Initiator {
         transfer: Transfer<'static>,
     ) -> Option<Job> {
         let (local, len) = (&access.context.local, transfer.len());
-        if !Self::may_share(access, path, len) || key.peer.id != self.address.process {
+        if !Self::may_share(access, path, len) {
             return None;
         }
         if path == Path::Cma && cma::is_shifted(transfer) {
@@ -135,7 +148,7 @@ impl Initiator {
             return None;
         }
         key.is_valid().ok()?;
-        let table = self.table(&key.peer).ok()?;
+        let table = self.table_for(key)?;
         let us = mix(local.id.token ^ self.wakeup);
         let place = table.reserve(us as usize % JOBS, key.peer.us)?;
         let (chunking, description) = (
@@ -150,6 +163,7 @@ impl Initiator {
             chunking,
             path,
             transfer,
+            own_bytes: 0,
             failure: None,
         })
     }
@@ -187,6 +201,7 @@ pub struct Job {
     chunking: Chunking,
     path: Path,
     transfer: Transfer<'static>,
+    own_bytes: usize,
     /// Once set, chunks are claimed only to keep them from the helper.
     failure: Option<Error>,
 }
@@ -194,6 +209,7 @@ pub struct Job {
 impl Job {
     fn copy(&mut self, access: &Access, key: &RemoteKey, chunk: Range<u32>) {
         if let (None, Some(range)) = (self.failure, self.chunking.bytes(&chunk)) {
+            self.own_bytes += range.len();
             self.failure = access.copy(key, self.path, self.transfer, range).err();
         }
     }

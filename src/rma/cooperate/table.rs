@@ -99,6 +99,12 @@ impl JobTable {
         front
     }
 
+    /// Has the helper look, although no job is new.
+    pub fn ring(&self) {
+        // Far from the value of any next posting.
+        self.doorbell.fetch_add(1 << 40, Release);
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.jobs.iter().all(Job::is_taken)
     }

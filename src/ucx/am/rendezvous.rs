@@ -7,7 +7,7 @@ use super::state::{Am, Connection};
 use crate::cpu::copy::copy;
 use crate::peer::wire::Record;
 use crate::rma::key::Key;
-use crate::rma::staging;
+use crate::rma::staging::{self, Receiver};
 use crate::span::{Span, SpanMut};
 use crate::ucx::abi::Status;
 use crate::ucx::base::objects::{Ep, Iface};
@@ -35,10 +35,8 @@ pub unsafe fn send_request(
         // SAFETY: by the contract. A key of ours covers it, so it is host memory.
         && let buffer = unsafe { Span::new(offer.address as *const u8, offer.len) }
         && let Some(is_far) = sender.is_far()
-        && match is_far {
-            true => (context.stager).pays_from_afar(buffer, key.is_mappable(), &ep.state.offered),
-            false => !key.is_mappable(),
-        }
+        && let can_map = key.is_mappable()
+        && (context.stager).pays(buffer, Receiver { is_far, can_map }, &ep.state.offered)
         // A congested receiver is far behind.
         && !sender.is_congested()
         && let Some(changed) = [0; REQUEST_BYTES].get_mut(..request.len())

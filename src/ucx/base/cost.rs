@@ -52,7 +52,7 @@ pub fn of_messages(points: SwitchPoints, operation: Option<u32>) -> Cost {
         (_, Some(_)) => (5e-9, 60e-9, 20e9),
         // Given any latency, the old protocols use rendezvous for all that outgrows one message. So
         // it is counted as the overhead of both ends, which ranks us between `self` and `posix`.
-        (SwitchPoints::Zen, None) => (30e-9, 0.0, 20e9),
+        (SwitchPoints::Zen | SwitchPoints::ZenHuge, None) => (30e-9, 0.0, 20e9),
         (_, None) => (5e-9, 60e-9, POSIX_BANDWIDTH * 1.1),
     };
     Cost {
@@ -67,12 +67,14 @@ pub fn of_messages(points: SwitchPoints, operation: Option<u32>) -> Cost {
 pub fn of_zcopy(points: SwitchPoints, is_mapped: bool, operation: Option<u32>) -> Cost {
     let (overhead, latency, bandwidth) = match (points, is_mapped, operation) {
         (SwitchPoints::Zen, true, Some(_)) => (5.5e-6, 60e-9, ZCOPY_BANDWIDTH),
-        (SwitchPoints::Zen, false, Some(_)) => (11.5e-6, 60e-9, ZCOPY_BANDWIDTH),
+        (SwitchPoints::Zen, false, Some(_)) => (9.3e-6, 60e-9, ZCOPY_BANDWIDTH),
+        (SwitchPoints::ZenHuge, _, Some(_)) => (3.2e-6, 60e-9, ZCOPY_BANDWIDTH),
         (SwitchPoints::Intel, _, Some(_)) => (0.4e-6, 60e-9, ZCOPY_BANDWIDTH),
         (SwitchPoints::Ucx, _, Some(_)) => (0.5e-6, 60e-9, ZCOPY_BANDWIDTH),
         // The bandwidth makes up for the latency, which would rank us below knem.
         (SwitchPoints::Zen, false, None) => (1e-6, 6e-6, 36e9),
-        (SwitchPoints::Zen, true, None) => (1e-6, 60e-9, 40e9),
+        (SwitchPoints::ZenHuge, false, None) => (1e-6, 2e-6, 23e9),
+        (SwitchPoints::Zen | SwitchPoints::ZenHuge, true, None) => (1e-6, 60e-9, 40e9),
         (_, _, None) => (1e-6, 60e-9, ZCOPY_BANDWIDTH),
     };
     Cost {

@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
 use crate::rma::cooperate::{Helper, Initiator, JobTable, Outstanding};
+use crate::rma::relay::{Feeder, Paces};
 use crate::shm::arena::Block;
 use crate::ucx::base::objects::{Ep, State};
 use crate::ucx::base::pending::Notice;
@@ -16,12 +17,14 @@ use crate::ucx::base::pending::Notice;
 #[repr(C)]
 pub struct Zcopy<const SAFE: bool> {
     pub(super) helper: Helper,
+    pub(super) feeder: Feeder,
     pub(super) address: Address,
     pub(super) block: Block,
 }
 
 pub struct EpState {
     pub(super) initiator: Initiator,
+    pub(super) paces: Paces,
     /// Empty while a peer that has to be asked for its memory does not answer.
     pub(super) peer: RefCell<Option<Arc<Peer>>>,
     /// Completions fire in order, each once the jobs before it have ended.
@@ -37,6 +40,19 @@ pub enum Entry {
 
 impl<const SAFE: bool> State for Zcopy<SAFE> {
     type EpState = EpState;
+}
+
+impl<const SAFE: bool> Zcopy<SAFE> {
+    /// Does what peers have rung for, and counts it.
+    #[inline(never)]
+    pub(super) fn answer(&self) -> usize {
+        let context = &self.helper.access.context;
+        let count = self.helper.poll() + self.feeder.fill(context);
+        if self.feeder.is_wanted(context) {
+            self.helper.look_again();
+        }
+        count
+    }
 }
 
 impl<const SAFE: bool> Ep<Zcopy<SAFE>> {

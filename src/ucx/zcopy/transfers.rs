@@ -5,9 +5,11 @@ use std::ffi::c_void;
 
 use super::state::{Entry, Zcopy};
 use crate::boundary::enter;
-use crate::rma::cooperate::Initiator;
+use crate::cpu;
+use crate::rma::cooperate::{Initiator, Outstanding};
 use crate::rma::many;
-use crate::rma::path::Path;
+use crate::rma::path::{Path, Shape};
+use crate::rma::relay::{Fetcher, Paces};
 use crate::rma::remote_key::{Mappable, RemoteKey};
 use crate::span::{Buffer, Transfer};
 use crate::ucx::abi::{Iov, Status};
@@ -84,9 +86,12 @@ fn get_at_once<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>, transfer: Transfer, rkey:
                 Mappable::Arena(_) => Path::Arena,
                 _ => Path::Cma,
             };
-            access.get_staged(key, transfer)
-                || !Initiator::may_share(access, path, transfer.len())
-                    && access.get_at_once(key, transfer)
+            let may_get_help = || {
+                Initiator::may_share(access, path, transfer.len())
+                    || path == Path::Cma
+                        && Paces::covers(&access.context.local.settings, transfer.len())
+            };
+            access.get_staged(key, transfer) || !may_get_help() && access.get_at_once(key, transfer)
         })
 }
 
@@ -126,7 +131,7 @@ fn transfer<const SAFE: bool>(
         remote += local.len() as u64;
         if local.len() < joined_below {
             small.push(transfer);
-        } else if let Some(job) = initiator.copy(access, key, transfer)? {
+        } else if let Some(job) = copy(ep, key, transfer)? {
             ep.queue(Entry::Running(Box::new(job)));
             in_progress = true;
         }
@@ -145,6 +150,50 @@ fn transfer<const SAFE: bool>(
         .into_iter()
         .for_each(|notice| ep.queue(Entry::Notify(notice)));
     Err(Status::INPROGRESS)
+}
+
+/// Copies one buffer, in whichever way the peer can help.
+fn copy<const SAFE: bool>(
+    ep: &Ep<Zcopy<SAFE>>,
+    key: &RemoteKey,
+    transfer: Transfer<'static>,
+) -> crate::Result<Option<Outstanding>> {
+    let Zcopy {
+        helper,
+        feeder: own_feeder,
+        ..
+    } = &ep.iface().state;
+    let (access, initiator) = (&helper.access, &ep.state.initiator);
+    if initiator.leaves_to_owner(key, transfer.direction()) {
+        return initiator.delegate(access, key, transfer);
+    }
+    let path = access.choose(key, Shape::Long(transfer));
+    let unrelayed = |transfer| initiator.copy(access, key, path, transfer);
+    let (Path::Cma, Buffer::Get(target), Some(pace)) = (
+        path,
+        transfer.local,
+        (ep.state.paces).of(&access.context.local.settings, transfer.len()),
+    ) else {
+        return unrelayed(transfer).map(|(_, job)| job);
+    };
+    if pace.begin()
+        && let Some(table) = &initiator.table_for(key)
+    {
+        let fetcher = Fetcher {
+            access,
+            own_feeder,
+            key,
+            table,
+        };
+        return match fetcher.fetch(pace, target, transfer.remote).fetched() {
+            done if done == target.len() => Ok(None),
+            done => unrelayed(transfer.part(done, target.len() - done)).map(|(_, job)| job),
+        };
+    }
+    let (ticks, outcome) = cpu::ticks_of(|| unrelayed(transfer));
+    let (own_bytes, job) = outcome?;
+    pace.note_unrelayed(ticks, own_bytes);
+    Ok(job)
 }
 
 /// A scatter-gather put, from 1.22, or get, from 1.23. It is complete when it returns.

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::peer::wire::Address;
 use crate::rma::access::Access;
 use crate::rma::cooperate::{Helper, Initiator, JobTable};
+use crate::rma::relay::{Channel, Feeder, Paces};
 use crate::rma::remote_key::{ErrorMode, Mappable, RemoteKey};
 use crate::runtime::Runtime;
 use crate::ucx::abi::flags::{iface, md};
@@ -79,12 +80,13 @@ impl<const SAFE: bool> Offer for Zcopy<SAFE> {
 
 impl<const SAFE: bool> Interface for Zcopy<SAFE> {
     fn open(runtime: &Arc<Runtime>, node: Node, _: &IfaceParams) -> Result<Self> {
-        let block = runtime.local().arena.allocate(JobTable::BYTES)?;
+        let block = runtime.local().arena.allocate(Channel::END)?;
         let address = runtime.local().address_of(&block, Self::KIND);
         let table = JobTable::create(block.mapping(), address.serial);
         runtime.admit_peers();
         runtime.start_heap();
         Ok(Self {
+            feeder: Feeder::new(Channel::after(&table).expect("it is long enough")),
             helper: Helper::new(table, Self::error_mode(node), Access::new(&runtime.context)),
             address,
             block,
@@ -98,7 +100,10 @@ impl<const SAFE: bool> Interface for Zcopy<SAFE> {
     /// Nobody wakes a sleeper to help, so it needs no arming.
     #[inline(always)]
     fn poll(iface: &Iface<Self>) -> usize {
-        iface.state.helper.poll()
+        match iface.state.looks_idle() {
+            true => 0,
+            false => iface.state.answer(),
+        }
     }
 
     #[inline(always)]
@@ -108,6 +113,7 @@ impl<const SAFE: bool> Interface for Zcopy<SAFE> {
 
     fn tick(&self) {
         self.helper.tidy();
+        self.feeder.tidy(&self.helper.access.context);
     }
 }
 
@@ -119,6 +125,7 @@ impl<const SAFE: bool> Endpoints for Zcopy<SAFE> {
         };
         Ok(EpState {
             initiator: Initiator::new(address, self.address.offset),
+            paces: Paces::default(),
             peer: RefCell::new(peer),
             in_progress: RefCell::default(),
             fenced: Cell::new(false),

@@ -25,7 +25,7 @@ pub struct Findings {
     pub mpi: mpi::Mpi,
     pub xpmem: xpmem::Xpmem,
     pub heap: heap::Heap,
-    /// Where rendezvous begins: `zen`, `intel` or `ucx`.
+    /// Where rendezvous begins: `zen`, `zen-huge`, `intel` or `ucx`.
     pub switch_points: &'static str,
     pub yama_scope: Option<u8>,
     pub paths: Paths,

@@ -107,7 +107,8 @@ fn software(page: &mut Page, findings: &Findings) {
         &subject,
     );
     let points = match findings.switch_points {
-        "zen" => "zen: as measured on AMD Zen 3 and Zen 4",
+        "zen" => "zen: as measured on AMD Zen 3 to Zen 5",
+        "zen-huge" => "zen-huge: as measured on AMD Zen 5, for a node that uses huge pages unasked",
         "intel" => "intel: as measured on Ice Lake",
         _ => "ucx: where UCX's own transports have them",
     };

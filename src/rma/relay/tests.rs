@@ -1,0 +1,218 @@
+//! Seeded interleavings of the protocol, whole gets within one process, and the choice of a way.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::channel::{Channel, PIECE_BYTES};
+use super::pace::{Pace, Work};
+use super::protocol::{Reading, SLOTS, Wanted, wanted};
+use super::{Feeder, Fetcher};
+use crate::cpu::tuning::{RELAY_TRUST_SEGMENTS, SwitchPoints};
+use crate::rma::access::Access;
+use crate::rma::context::Context;
+use crate::rma::cooperate::JobTable;
+use crate::rma::key::rights;
+use crate::rma::registry::Registration;
+use crate::rma::remote_key::{ErrorMode, RemoteKey};
+use crate::runtime::Runtime;
+use crate::settings::Settings;
+use crate::shm::arena::Block;
+use crate::shm::layout::Shared;
+use crate::span::SpanMut;
+use crate::sync::Word;
+
+const MIB: usize = 1 << 20;
+
+#[test]
+fn every_piece_arrives_once_however_late_the_feeder_is() {
+    let mut from_ring = 0;
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (wish, answer) = (Word::new(0), Word::new(0));
+        let (mut slots, mut held) = ([(0, 0); SLOTS as usize], None);
+        for ticket in 1..=6 {
+            let (pieces, mut arrived) = (random.u8(1..40), Vec::new());
+            let mut reading = Reading::begin(&wish, &answer, pieces);
+            while !reading.is_done() {
+                match (random.u8(..12), held.take()) {
+                    (..7, None) => {
+                        if let Wanted::Now(order) = wanted(&wish, &answer) {
+                            slots[usize::from(order.piece % SLOTS)] = (order.ticket, order.piece);
+                            held = Some(order);
+                        }
+                    }
+                    (..7, Some(order)) => order.publish(&answer),
+                    (step, order) => {
+                        held = order;
+                        if step == 7 {
+                            arrived.extend(reading.take_last(random.u8(1..3)));
+                        } else if let Some(piece) = reading.first_ready() {
+                            assert_eq!(slots[usize::from(piece % SLOTS)], (ticket, piece));
+                            reading.take_first();
+                            arrived.push(piece);
+                            from_ring += 1;
+                        }
+                    }
+                }
+            }
+            arrived.sort_unstable();
+            assert!(arrived.into_iter().eq(0..pieces), "seed {seed}");
+        }
+    }
+    assert!(from_ring > 10_000, "{from_ring}");
+}
+
+#[test]
+fn a_reader_that_gives_up_leaves_no_wish() {
+    let (wish, answer) = (Word::new(0), Word::new(0));
+    let reading = Reading::begin(&wish, &answer, 5);
+    assert!(matches!(wanted(&wish, &answer), Wanted::Now(_)));
+    drop(reading);
+    assert!(matches!(wanted(&wish, &answer), Wanted::Nothing));
+}
+
+/// An interface's shared memory.
+struct End {
+    feeder: Feeder,
+    table: Shared<JobTable>,
+    _block: Block,
+}
+
+impl End {
+    fn new(context: &Context) -> Self {
+        let block = context.local.arena.allocate(Channel::END).unwrap();
+        let table = JobTable::create(block.mapping(), 1);
+        Self {
+            feeder: Feeder::new(Channel::after(&table).unwrap()),
+            table,
+            _block: block,
+        }
+    }
+}
+
+/// A process that gets from itself. If its own feeder is the owner's, the two take turns in one thread.
+struct Rig {
+    owner: End,
+    key: RemoteKey,
+    registration: Option<Registration>,
+    source: Vec<u8>,
+    runtime: Arc<Runtime>,
+}
+
+impl Rig {
+    fn new(granted: u32) -> Self {
+        let settings = Settings {
+            switch_points: SwitchPoints::Zen,
+            ..Settings::default()
+        };
+        let runtime = Runtime::start(&settings).unwrap();
+        let (context, mut source) = (&runtime.context, vec![0; 4 * MIB]);
+        fastrand::Rng::with_seed(1).fill(&mut source);
+        let memory = (source.as_mut_ptr(), source.len());
+        // SAFETY: it is dropped before the source.
+        let registration = unsafe { context.registry.register(memory, granted) }.unwrap();
+        Self {
+            owner: End::new(context),
+            key: RemoteKey::open(context, registration.key(None, false), ErrorMode::None).unwrap(),
+            registration: Some(registration),
+            source,
+            runtime,
+        }
+    }
+
+    /// Checks what has arrived, and counts it and the ring's share.
+    fn get(&self, own_feeder: &Feeder, offset: usize, len: usize) -> (usize, usize) {
+        let fetcher = Fetcher {
+            access: &Access::new(&self.runtime.context),
+            own_feeder,
+            key: &self.key,
+            table: &self.owner.table,
+        };
+        let (mut target, pace) = (vec![0; len + 1], Pace::new(len));
+        let remote = self.key.wire.start + offset as u64;
+        let work = fetcher.fetch(&pace, SpanMut::of(&mut target[..len]), remote);
+        assert!(target[..work.fetched()] == self.source[offset..][..work.fetched()]);
+        assert_eq!(target[len], 0);
+        (work.fetched(), work.out_of_ring)
+    }
+}
+
+#[test]
+fn a_get_of_any_length_and_alignment_arrives_with_or_without_a_feeder() {
+    let (rig, mut random) = (Rig::new(rights::GET), fastrand::Rng::with_seed(2));
+    let other = End::new(&rig.runtime.context);
+    let edges = [MIB - 1, MIB, MIB + 1, 2 * MIB + 1, 3 * MIB + PIECE_BYTES];
+    for len in Vec::from_iter((0..20).map(|_| random.usize(MIB / 2..3 * MIB)).chain(edges)) {
+        let offset = random.usize(..5000);
+        assert_eq!(rig.get(&rig.owner.feeder, offset, len), (len, len));
+        assert_eq!(rig.get(&other.feeder, offset, len), (len, 0));
+    }
+}
+
+#[test]
+fn a_feeder_gives_only_what_its_registration_allows() {
+    let mut rig = Rig::new(rights::PUT);
+    assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (MIB, 0));
+    rig.registration.take();
+    assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (0, 0));
+}
+
+#[test]
+fn nothing_counts_that_came_through_a_closed_ring_or_one_in_use() {
+    let rig = Rig::new(rights::GET);
+    let channel = Channel::after(&rig.owner.table).unwrap();
+    let lease = channel.lease(rig.key.peer.us);
+    assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (0, 0));
+    drop(lease);
+    assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (MIB, MIB));
+    JobTable::create(rig.owner.table.mapping(), 0);
+    assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (0, 0));
+}
+
+/// The numbers of the gets that are relayed, of 2,000. The kernel takes 100 ticks for a byte.
+fn relayed(len: usize, work_of: impl Fn(u64) -> Work) -> Vec<u64> {
+    let pace = Pace::new(len);
+    let is_relayed = |&number: &u64| {
+        let relays = pace.begin();
+        match relays {
+            true => _ = pace.note_relayed(work_of(number)),
+            false => pace.note_unrelayed(100 * len as u64, len),
+        }
+        relays
+    };
+    (0..2000).filter(is_relayed).collect()
+}
+
+fn one_way(ticks_a_byte: u64) -> Work {
+    Work {
+        ticks: ticks_a_byte * MIB as u64,
+        out_of_ring: MIB,
+        ..Work::default()
+    }
+}
+
+#[test]
+fn a_ring_that_wins_is_kept_between_timings_of_the_kernel() {
+    let both_ways = Work {
+        into_ring: MIB,
+        ..one_way(90)
+    };
+    let most = Vec::from_iter((0..2000).filter(|number| number % 512 >= 16));
+    assert_eq!(relayed(MIB, |_| both_ways), most);
+    let sometimes_slow = |number| one_way(if number % 5 == 1 { 900 } else { 45 });
+    assert_eq!(relayed(MIB, sometimes_slow), most);
+    assert_eq!(relayed(16 * MIB, |_| one_way(45))[0], 3);
+}
+
+#[test]
+fn a_ring_that_loses_is_tried_ever_less_and_at_round_numbers() {
+    assert_eq!(
+        relayed(MIB, |_| one_way(55)),
+        [16, 17, 32, 128, 528, 1040, 1552]
+    );
+    let loses_from = |first| relayed(MIB, move |it| one_way(if it < first { 45 } else { 55 }));
+    for first in [70, 81] {
+        let expected = (16..=first + u64::from(RELAY_TRUST_SEGMENTS)).chain([96, 128, 528]);
+        assert!(loses_from(first).starts_with(&Vec::from_iter(expected)));
+    }
+}
