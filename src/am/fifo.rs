@@ -149,13 +149,6 @@ impl Producer {
         false
     }
 
-    /// How many positions after this one are known to have been read in their last lap.
-    #[inline(always)]
-    pub fn room_after(mailbox: &Mailbox, position: u64) -> u64 {
-        let known = mailbox.control.fifo_known_tail.load(Relaxed);
-        (mailbox.fifo.len() as u64 - 1).saturating_sub(position.wrapping_sub(known))
-    }
-
     pub fn has_room(&self, mailbox: &Mailbox) -> bool {
         (self.search(mailbox, |position| !is_claimed(mailbox, position))).is_some()
     }

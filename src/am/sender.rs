@@ -255,8 +255,7 @@ impl Sender {
         );
         self.leasing.pass();
         if TRUSTED {
-            let room = Producer::room_after(&self.mailbox, position);
-            (self.prewriter).after_trusted(&self.mailbox, (position, room), len);
+            (self.prewriter).after_trusted(&self.mailbox, position, len);
         } else {
             self.after_fifo(traffic, position, len);
         }
@@ -280,9 +279,8 @@ impl Sender {
 
     #[inline(always)]
     fn after_fifo(&self, traffic: &TrafficPattern, position: u64, inline: usize) {
-        let room = Producer::room_after(&self.mailbox, position);
         let ends = (std::ptr::from_ref(self).addr(), &self.mailbox);
-        (self.prewriter).after_fifo(ends, traffic, (position, room), inline);
+        (self.prewriter).after_fifo(ends, traffic, position, inline);
     }
 
     #[inline(never)]
@@ -406,10 +404,9 @@ impl Sender {
         self.fastbox.give_back(&self.mailbox);
     }
 
-    /// Asks the receiver to take back what dead senders hold. Returns whether it must be woken.
-    pub fn report_starvation(&self) -> bool {
+    /// Asks the receiver to take back what dead senders hold. It may have to be woken.
+    pub fn report_starvation(&self) {
         self.mailbox.control.requests.fetch_or(STARVED, Relaxed);
-        self.must_wake()
     }
 
     /// Whether the receiver sleeps, and has yet to be woken by us.

@@ -218,14 +218,14 @@ impl Prewriter {
         &self,
         (sender, mailbox): (usize, &Mailbox),
         traffic: &TrafficPattern,
-        (position, room): (u64, u64),
+        position: u64,
         inline: usize,
     ) {
         if traffic.send(&self.run) {
             if self.run.is_long() {
                 self.run.trusted.set(tuning::TRUSTED_STREAM_MESSAGES);
             }
-            keep_ahead_in_fifo(mailbox, (position, room), inline);
+            keep_ahead_in_fifo(mailbox, position, inline);
         } else {
             self.run.trusted.set(0);
             if self.run.is_lone_request() {
@@ -253,9 +253,9 @@ impl Prewriter {
     }
 
     #[inline(always)]
-    pub fn after_trusted(&self, mailbox: &Mailbox, place: (u64, u64), inline: usize) {
+    pub fn after_trusted(&self, mailbox: &Mailbox, position: u64, inline: usize) {
         self.run.trusted.set(self.run.trusted.get() - 1);
-        keep_ahead_in_fifo(mailbox, place, inline);
+        keep_ahead_in_fifo(mailbox, position, inline);
     }
 
     /// In a stream of messages with `inline` bytes in the slot, and `extent` bytes in the ring.
@@ -321,11 +321,12 @@ impl Prewriter {
     }
 }
 
-/// In a stream, where so much `room` after this position is known to have been read.
+/// In a stream, takes the lines of a later slot, if that is known to have been read in its last lap.
 #[inline(always)]
-fn keep_ahead_in_fifo(mailbox: &Mailbox, (position, room): (u64, u64), inline: usize) {
+fn keep_ahead_in_fifo(mailbox: &Mailbox, position: u64, inline: usize) {
     const AHEAD: u64 = PREWRITE_MESSAGES / 2;
-    if room >= AHEAD {
+    let unread = position.wrapping_sub(mailbox.control.fifo_known_tail.load(Relaxed));
+    if unread < (mailbox.fifo.len() as u64).saturating_sub(AHEAD) {
         let lines = fifo_lines(mailbox, position.wrapping_add(AHEAD), inline);
         lines.into_iter().for_each(Lines::own);
     }

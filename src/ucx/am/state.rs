@@ -193,9 +193,9 @@ impl Ep<Am> {
         }
         let refusals = &self.state.refusals;
         refusals.set(refusals.get().wrapping_add(1));
-        if refusals.get().is_multiple_of(STARVED_REFUSALS) && connection.sender.report_starvation()
-        {
-            connection.peer.wake(self.address.offset);
+        if refusals.get().is_multiple_of(STARVED_REFUSALS) {
+            connection.sender.report_starvation();
+            self.wake_if_asleep(connection);
         }
         Status::NO_RESOURCE
     }
