@@ -10,7 +10,10 @@ const COUNT: u64 = 40;
 
 fn run(job: &Job) -> Outcome {
     let job = job.clone().env("UCX_XPSHM_VARIANT", "none");
-    run_quietly(job.args([format!("size={SIZE}"), format!("count={COUNT}")]))
+    run_quietly(
+        job.args([format!("size={SIZE}"), format!("count={COUNT}")])
+            .arg("naps=1"),
+    )
 }
 
 /// The bytes that went through a ring. The kernel copied all others.
@@ -25,9 +28,9 @@ fn relayed(job: &Job) -> u64 {
     relayed
 }
 
-/// An owner feeds only while it has a core, so a busy machine takes many tries.
+/// An owner feeds only while it has a core, so a busy machine takes several tries.
 fn soon(holds: impl Fn() -> bool) -> bool {
-    (0..300).any(|_| holds())
+    (0..100).any(|_| holds())
 }
 
 #[test]
@@ -66,7 +69,7 @@ fn nothing_is_relayed_where_a_setting_of_either_end_says_so() {
         "UCX_XPSHM_SWITCH_POINTS=intel",
     ];
     each(settings, |setting| {
-        assert_eq!(relayed(&ucp("one_way").arg(setting)), 0);
+        assert!((0..5).all(|_| relayed(&ucp("one_way").arg(setting)) == 0));
     });
 }
 

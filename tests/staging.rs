@@ -77,7 +77,11 @@ fn a_staged_buffer_keeps_its_mapping_where_the_system_call_is_denied() {
 
 #[test]
 fn the_longest_staged_message_fits_in_its_key() {
-    let job = staging(Ucx::NEWEST, "one_way count=8 size=524288", "n");
+    let job = staging(
+        Ucx::NEWEST,
+        "one_way count=8 size=524288 memory=allocated",
+        "y",
+    );
     assert!((0..20).any(|_| run_quietly(job.clone()).staged_bytes() > 0));
 }
 

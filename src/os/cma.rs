@@ -252,9 +252,9 @@ pub fn pinning_ticks(buffer: Span) -> Result<u64> {
         let (ticks, read) = cpu::ticks_of(|| space.call(Direction::Get, local, remote));
         read.map(|_| ticks)
     };
-    // The first call finds the kernel's code cold.
-    let many = time(1 + PAGES)?.min(time(1 + PAGES)?);
-    Ok(many.saturating_sub(time(1)?) / PAGES as u64)
+    // A first call finds the kernel's code cold, and any may be interrupted.
+    let [many, one] = [1 + PAGES, 1].map(|pages| Ok::<_, Error>(time(pages)?.min(time(pages)?)));
+    Ok(many?.saturating_sub(one?) / PAGES as u64)
 }
 
 fn range(address: u64, len: usize) -> iovec {

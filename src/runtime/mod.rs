@@ -47,6 +47,14 @@ impl Runtime {
         if let Some(runtime) = current.upgrade() {
             return Ok(runtime);
         }
+        let runtime = Arc::new(Self::new(settings)?);
+        *current = Arc::downgrade(&runtime);
+        spare_keys::restart(runtime.local().id.token);
+        Ok(runtime)
+    }
+
+    /// One that [`Self::current`] does not know.
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
         crate::log::start(settings.log);
         let xpmem = find_xpmem(settings)?;
         if let Some(folder) = &settings.report {
@@ -54,15 +62,12 @@ impl Runtime {
         }
         let context = Context::new(Local::new(settings, xpmem.ok())?);
         let put_server = Arc::new(PutServer::new(&context)?);
-        let runtime = Arc::new(Self {
+        Ok(Self {
             service: Service::start(&context.local, &put_server)?,
             put_server,
             context,
             heap: OnceLock::new(),
-        });
-        *current = Arc::downgrade(&runtime);
-        spare_keys::restart(runtime.local().id.token);
-        Ok(runtime)
+        })
     }
 
     #[inline]

@@ -50,7 +50,10 @@ layout! {
 }
 
 /// The right to read from a channel.
-pub struct Lease<'a>(&'a Channel);
+pub struct Lease<'a> {
+    pub channel: &'a Channel,
+    us: OwnerId,
+}
 
 impl Channel {
     /// What a job table and its channel take together.
@@ -63,7 +66,7 @@ impl Channel {
     pub(super) fn lease(&self, us: OwnerId) -> Option<Lease<'_>> {
         // Pairs with the release at the end of the last lease.
         let swapped = self.reader.compare_exchange(0, us.0, Acquire, Relaxed);
-        swapped.ok().map(|_| Lease(self))
+        swapped.ok().map(|_| Lease { channel: self, us })
     }
 
     /// Where a piece of `len` bytes lies.
@@ -81,13 +84,20 @@ impl Channel {
             && self.reader.load(Relaxed) == reader
         {
             protocol::withdraw(&self.wish);
-            self.reader.store(0, Release);
+            let _ = self.reader.compare_exchange(reader, 0, Release, Relaxed);
         }
+    }
+}
+
+impl Lease<'_> {
+    /// False once we have been taken for dead.
+    pub fn is_held(&self) -> bool {
+        self.channel.reader.load(Relaxed) == self.us.0
     }
 }
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        self.0.reader.store(0, Release);
+        let _ = (self.channel.reader).compare_exchange(self.us.0, 0, Release, Relaxed);
     }
 }

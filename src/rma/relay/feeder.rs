@@ -13,8 +13,9 @@ use crate::span::Direction;
 
 pub struct Feeder {
     channel: Shared<Channel>,
-    /// The ticket of a segment that we could not read. Its reader finds out why.
+    /// The ticket of a segment that we could not read, or whose reader has stopped. It goes on alone.
     refused: Cell<Option<u64>>,
+    wanted_at_tick: Cell<Option<u64>>,
 }
 
 impl Feeder {
@@ -22,21 +23,28 @@ impl Feeder {
         Self {
             channel,
             refused: Cell::new(None),
+            wanted_at_tick: Cell::new(None),
         }
     }
 
     /// Fills the ring at most once, so that our own transfers are not held up. Counts the pieces.
     pub fn fill(&self, context: &Context) -> usize {
+        let _cover = matches!(self.wanted(context), Wanted::Now(_)).then(Cover::renew);
         (0..SLOTS).take_while(|_| self.feed(context) > 0).count()
     }
 
     /// Whether a reader still lacks pieces that we would give it.
     pub fn is_wanted(&self, context: &Context) -> bool {
-        !matches!(self.wanted(context), Wanted::Nothing)
+        self.wanted(context).ticket().is_some()
     }
 
-    /// Frees the channel if its reader has died. Costs system calls if it has one.
+    /// Gives up on a reader that has stopped, and frees the channel of one that has died. Costs system calls
+    /// if there is a reader.
     pub fn tidy(&self, context: &Context) {
+        let ticket = self.wanted(context).ticket();
+        if self.wanted_at_tick.replace(ticket) == ticket && ticket.is_some() {
+            self.refused.set(ticket);
+        }
         self.channel.sweep(context.local.id.token);
     }
 
@@ -56,7 +64,7 @@ impl Feeder {
     fn wanted(&self, context: &Context) -> Wanted {
         match protocol::wanted(&self.channel.wish, &self.channel.answer) {
             _ if !context.local.settings.relays() => Wanted::Nothing,
-            Wanted::Now(order) if self.refused.get() == Some(order.ticket) => Wanted::Nothing,
+            wanted if wanted.ticket() == self.refused.get() => Wanted::Nothing,
             wanted => wanted,
         }
     }

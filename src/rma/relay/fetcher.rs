@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::Acquire;
 
-use super::channel::{Channel, PIECE_BYTES, Segment};
+use super::channel::{Channel, Lease, PIECE_BYTES, Segment};
 use super::feeder::Feeder;
 use super::pace::{Pace, Work};
-use super::protocol::Reading;
+use super::protocol::{LOST, Reading};
 use crate::cpu::copy::try_copy;
 use crate::cpu::{self, tuning};
 use crate::error::{Error, Result};
@@ -34,11 +34,11 @@ impl Fetcher<'_> {
     /// Fetches the start of a range that the key covers, for as long as the ring pays. The caller gets the
     /// rest, and so meets any error again.
     pub fn fetch(&self, pace: &Pace, target: SpanMut, remote: u64) -> Work {
-        let (mut all, channel) = (Work::default(), Channel::after(self.table));
-        let Some((channel, _lease)) = channel
-            .as_ref()
-            .and_then(|it| Some((it, it.lease(self.key.peer.us)?)))
-        else {
+        let mut all = Work::default();
+        // A forked child would feed its parent's reader from its own old copy of memory.
+        let is_usable = self.table.is_open() && !self.access.context.local.is_inherited();
+        let channel = Channel::after(self.table).filter(|_| is_usable);
+        let Some(lease) = channel.as_ref().and_then(|it| it.lease(self.key.peer.us)) else {
             return all;
         };
         while all.fetched() < target.len() {
@@ -47,7 +47,7 @@ impl Fetcher<'_> {
             let len = left.div_ceil(left.div_ceil(pace.segment_bytes()));
             let part = target.part(done, len.next_multiple_of(PIECE_BYTES).min(left));
             let (ticks, work) =
-                cpu::ticks_of(|| self.fetch_segment(channel, part, remote + done as u64));
+                cpu::ticks_of(|| self.fetch_segment(&lease, part, remote + done as u64));
             let Ok(work) = work else {
                 break;
             };
@@ -64,9 +64,10 @@ impl Fetcher<'_> {
         all
     }
 
-    fn fetch_segment(&self, channel: &Channel, target: SpanMut, remote: u64) -> Result<Work> {
-        let key = self.key;
+    fn fetch_segment(&self, lease: &Lease, target: SpanMut, remote: u64) -> Result<Work> {
+        let (key, channel) = (self.key, lease.channel);
         key.is_valid()?;
+        lease.is_held().then_some(()).ok_or(LOST)?;
         let segment = Segment {
             address: remote,
             len: target.len() as u64,
@@ -88,7 +89,7 @@ impl Fetcher<'_> {
                 let range = segment.bytes(piece..piece + 1);
                 let place = channel.place(segment, piece, range.len());
                 try_copy(target.part(range.start, range.len()), *place)?;
-                reading.take_first();
+                reading.take_first()?;
                 work.out_of_ring += range.len();
                 (looks, stride) = (0, tuning::UNFED_PIECES);
             } else if looks < tuning::STAGE_WAIT_LOOKS {
@@ -96,7 +97,7 @@ impl Fetcher<'_> {
                 std::hint::spin_loop();
             } else {
                 let (range, local) = (
-                    segment.bytes(reading.take_last(stride)),
+                    segment.bytes(reading.take_last(stride)?),
                     Buffer::Get(target),
                 );
                 (key.cma()?).copy(Transfer { local, remote }.part(range.start, range.len()))?;

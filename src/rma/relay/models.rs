@@ -37,13 +37,13 @@ fn loom_a_reader_that_may_leave_early_reads_only_its_own_pieces() {
             let mut reading = Reading::begin(&ring.wish, &ring.answer, pieces);
             while !reading.is_done() {
                 let Some(piece) = reading.first_ready() else {
-                    reading.take_last(1);
+                    reading.take_last(1).unwrap();
                     continue;
                 };
                 let slot = &ring.slots[usize::from(piece % SLOTS)];
                 // SAFETY: as above.
                 assert_eq!(slot.with(|slot| unsafe { *slot }), (ticket, piece));
-                reading.take_first();
+                reading.take_first().unwrap();
             }
         }
         feeder.join().unwrap();

@@ -6,7 +6,10 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::error::{Error, Result};
 use crate::sync::Word;
+
+pub const LOST: Error = Error::Unreachable("its ring has passed to another reader");
 
 /// The pieces that a ring holds.
 pub const SLOTS: u8 = if cfg!(loom) { 2 } else { 8 };
@@ -83,25 +86,42 @@ impl<'a> Reading<'a> {
         (first < self.fed.min(self.lacking.end)).then_some(first)
     }
 
-    pub fn take_first(&mut self) {
-        self.lacking.start += 1;
-        // Pairs with the acquire in `wanted`, after which the slot is written again.
-        self.wish.store(self.lacking.word(), Release);
+    /// Says that it has been read. Unless this succeeds, its bytes may be another reader's.
+    pub fn take_first(&mut self) -> Result<()> {
+        self.lack(self.lacking.start + 1..self.lacking.end)
     }
 
     /// Up to `most` pieces, which the caller gets in another way.
-    pub fn take_last(&mut self, most: u8) -> Range<u8> {
-        let end = self.lacking.end;
-        self.lacking.end = end.saturating_sub(most).max(self.lacking.start);
-        self.wish.store(self.lacking.word(), Release);
-        self.lacking.end..end
+    pub fn take_last(&mut self, most: u8) -> Result<Range<u8>> {
+        let Pieces { start, end, .. } = self.lacking;
+        let first = end.saturating_sub(most).max(start);
+        self.lack(start..first).map(|()| first..end)
+    }
+
+    /// Fails if the wish was withdrawn: a program that closes our descriptors makes us look dead for a while.
+    fn lack(&mut self, Range { start, end }: Range<u8>) -> Result<()> {
+        let (old, new) = (
+            self.lacking,
+            Pieces {
+                start,
+                end,
+                ..self.lacking
+            },
+        );
+        // Pairs with the acquire in `wanted`, after which a slot is written again.
+        (self
+            .wish
+            .compare_exchange(old.word(), new.word(), Release, Relaxed))
+        .map_err(|_| LOST)?;
+        self.lacking = new;
+        Ok(())
     }
 }
 
 impl Drop for Reading<'_> {
     fn drop(&mut self) {
         if !self.is_done() {
-            self.take_last(u8::MAX);
+            let _ = self.take_last(u8::MAX);
         }
     }
 }
@@ -110,8 +130,19 @@ impl Drop for Reading<'_> {
 pub enum Wanted {
     Nothing,
     /// More, once the ring has room.
-    Later,
+    Later {
+        ticket: u64,
+    },
     Now(Order),
+}
+
+impl Wanted {
+    pub fn ticket(&self) -> Option<u64> {
+        match *self {
+            Self::Nothing => None,
+            Self::Later { ticket } | Self::Now(Order { ticket, .. }) => Some(ticket),
+        }
+    }
 }
 
 /// A piece whose slot is the feeder's to write. A ring has one feeder.
@@ -126,7 +157,9 @@ pub fn wanted(wish: &Word, answer: &Word) -> Wanted {
     if lacking.start >= lacking.end || piece >= lacking.end {
         Wanted::Nothing
     } else if piece.wrapping_sub(lacking.start) >= SLOTS {
-        Wanted::Later
+        Wanted::Later {
+            ticket: lacking.ticket,
+        }
     } else {
         let ticket = lacking.ticket;
         Wanted::Now(Order { ticket, piece })
@@ -147,5 +180,6 @@ impl Order {
 
 /// Ends the wish of a reader that has exited.
 pub fn withdraw(wish: &Word) {
-    wish.store(wish.load(Relaxed) >> 16 << 16, Relaxed);
+    // A reader that still lives has read what its last change says that it has.
+    wish.fetch_and(!0 << 16, Acquire);
 }

@@ -1,13 +1,15 @@
 //! Seeded interleavings of the protocol, whole gets within one process, and the choice of a way.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::LazyLock;
 
-use super::channel::{Channel, PIECE_BYTES};
+use super::channel::{Channel, PIECE_BYTES, Segment};
 use super::pace::{Pace, Work};
-use super::protocol::{Reading, SLOTS, Wanted, wanted};
+use super::protocol::{Reading, SLOTS, Wanted, wanted, withdraw};
 use super::{Feeder, Fetcher};
-use crate::cpu::tuning::{RELAY_TRUST_SEGMENTS, SwitchPoints};
+use crate::cpu::tuning::{RELAY_TRUST_SEGMENTS, SwitchPoints, TIMED_GETS};
+use crate::os::host::page_size;
+use crate::peer::owner::OwnerId;
 use crate::rma::access::Access;
 use crate::rma::context::Context;
 use crate::rma::cooperate::JobTable;
@@ -17,11 +19,21 @@ use crate::rma::remote_key::{ErrorMode, RemoteKey};
 use crate::runtime::Runtime;
 use crate::settings::Settings;
 use crate::shm::arena::Block;
-use crate::shm::layout::Shared;
+use crate::shm::layout::{Shared, store_record};
 use crate::span::SpanMut;
 use crate::sync::Word;
 
 const MIB: usize = 1 << 20;
+const SOURCE_BYTES: usize = 18 * MIB;
+
+/// The process's own runtime has the settings of whichever test came first.
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    let settings = Settings {
+        switch_points: SwitchPoints::Zen,
+        ..Settings::default()
+    };
+    Runtime::new(&settings).unwrap()
+});
 
 #[test]
 fn every_piece_arrives_once_however_late_the_feeder_is() {
@@ -37,18 +49,21 @@ fn every_piece_arrives_once_however_late_the_feeder_is() {
                 match (random.u8(..12), held.take()) {
                     (..7, None) => {
                         if let Wanted::Now(order) = wanted(&wish, &answer) {
-                            slots[usize::from(order.piece % SLOTS)] = (order.ticket, order.piece);
-                            held = Some(order);
+                            held = Some((order, false));
                         }
                     }
-                    (..7, Some(order)) => order.publish(&answer),
+                    (..7, Some((order, false))) => {
+                        slots[usize::from(order.piece % SLOTS)] = (order.ticket, order.piece);
+                        held = Some((order, true));
+                    }
+                    (..7, Some((order, true))) => order.publish(&answer),
                     (step, order) => {
                         held = order;
                         if step == 7 {
-                            arrived.extend(reading.take_last(random.u8(1..3)));
+                            arrived.extend(reading.take_last(random.u8(1..3)).unwrap());
                         } else if let Some(piece) = reading.first_ready() {
                             assert_eq!(slots[usize::from(piece % SLOTS)], (ticket, piece));
-                            reading.take_first();
+                            reading.take_first().unwrap();
                             arrived.push(piece);
                             from_ring += 1;
                         }
@@ -59,7 +74,7 @@ fn every_piece_arrives_once_however_late_the_feeder_is() {
             assert!(arrived.into_iter().eq(0..pieces), "seed {seed}");
         }
     }
-    assert!(from_ring > 10_000, "{from_ring}");
+    assert!(from_ring > 5_000, "{from_ring}");
 }
 
 #[test]
@@ -69,6 +84,17 @@ fn a_reader_that_gives_up_leaves_no_wish() {
     assert!(matches!(wanted(&wish, &answer), Wanted::Now(_)));
     drop(reading);
     assert!(matches!(wanted(&wish, &answer), Wanted::Nothing));
+}
+
+#[test]
+fn a_reader_that_was_taken_for_dead_neither_trusts_the_ring_nor_disturbs_the_next() {
+    let (wish, answer) = (Word::new(0), Word::new(0));
+    let mut first = Reading::begin(&wish, &answer, 5);
+    withdraw(&wish);
+    let mut next = Reading::begin(&wish, &answer, 5);
+    assert!(first.take_first().is_err() && first.take_last(1).is_err());
+    drop(first);
+    assert_eq!(next.take_last(1), Ok(4..5));
 }
 
 /// An interface's shared memory.
@@ -96,17 +122,11 @@ struct Rig {
     key: RemoteKey,
     registration: Option<Registration>,
     source: Vec<u8>,
-    runtime: Arc<Runtime>,
 }
 
 impl Rig {
     fn new(granted: u32) -> Self {
-        let settings = Settings {
-            switch_points: SwitchPoints::Zen,
-            ..Settings::default()
-        };
-        let runtime = Runtime::start(&settings).unwrap();
-        let (context, mut source) = (&runtime.context, vec![0; 4 * MIB]);
+        let (context, mut source) = (&RUNTIME.context, vec![0; SOURCE_BYTES]);
         fastrand::Rng::with_seed(1).fill(&mut source);
         let memory = (source.as_mut_ptr(), source.len());
         // SAFETY: it is dropped before the source.
@@ -116,21 +136,40 @@ impl Rig {
             key: RemoteKey::open(context, registration.key(None, false), ErrorMode::None).unwrap(),
             registration: Some(registration),
             source,
-            runtime,
         }
     }
 
-    /// Checks what has arrived, and counts it and the ring's share.
-    fn get(&self, own_feeder: &Feeder, offset: usize, len: usize) -> (usize, usize) {
+    fn channel(&self) -> Shared<Channel> {
+        Channel::after(&self.owner.table).unwrap()
+    }
+
+    fn first_segment(&self) -> Segment {
+        Segment {
+            address: self.key.wire.start,
+            len: MIB as u64,
+            slot: self.key.wire.slot,
+            generation: self.key.wire.generation,
+        }
+    }
+
+    /// With a ring that has won all trust, so that its segments are the longest.
+    fn fetch(&self, own_feeder: &Feeder, target: SpanMut, offset: usize) -> Work {
         let fetcher = Fetcher {
-            access: &Access::new(&self.runtime.context),
+            access: &Access::new(&RUNTIME.context),
             own_feeder,
             key: &self.key,
             table: &self.owner.table,
         };
-        let (mut target, pace) = (vec![0; len + 1], Pace::new(len));
-        let remote = self.key.wire.start + offset as u64;
-        let work = fetcher.fetch(&pace, SpanMut::of(&mut target[..len]), remote);
+        let pace = Pace::new(target.len());
+        (0..TIMED_GETS).for_each(|_| pace.note_unrelayed(u64::MAX, 1));
+        (0..RELAY_TRUST_SEGMENTS).for_each(|_| _ = pace.note_relayed(one_way(1)));
+        fetcher.fetch(&pace, target, self.key.wire.start + offset as u64)
+    }
+
+    /// Checks what has arrived, and counts it and the ring's share.
+    fn get(&self, own_feeder: &Feeder, offset: usize, len: usize) -> (usize, usize) {
+        let mut target = vec![0; len + 1];
+        let work = self.fetch(own_feeder, SpanMut::of(&mut target[..len]), offset);
         assert!(target[..work.fetched()] == self.source[offset..][..work.fetched()]);
         assert_eq!(target[len], 0);
         (work.fetched(), work.out_of_ring)
@@ -140,8 +179,8 @@ impl Rig {
 #[test]
 fn a_get_of_any_length_and_alignment_arrives_with_or_without_a_feeder() {
     let (rig, mut random) = (Rig::new(rights::GET), fastrand::Rng::with_seed(2));
-    let other = End::new(&rig.runtime.context);
-    let edges = [MIB - 1, MIB, MIB + 1, 2 * MIB + 1, 3 * MIB + PIECE_BYTES];
+    let other = End::new(&RUNTIME.context);
+    let edges = [MIB - 1, MIB, MIB + 1, 8 * MIB, 8 * MIB + 1, 17 * MIB + 5];
     for len in Vec::from_iter((0..20).map(|_| random.usize(MIB / 2..3 * MIB)).chain(edges)) {
         let offset = random.usize(..5000);
         assert_eq!(rig.get(&rig.owner.feeder, offset, len), (len, len));
@@ -150,17 +189,70 @@ fn a_get_of_any_length_and_alignment_arrives_with_or_without_a_feeder() {
 }
 
 #[test]
-fn a_feeder_gives_only_what_its_registration_allows() {
-    let mut rig = Rig::new(rights::PUT);
-    assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (MIB, 0));
+fn a_feeder_gives_only_what_a_live_registration_allows() {
+    let feeds = |rig: &Rig, change: fn(&mut Segment)| {
+        let (channel, mut segment) = (rig.channel(), rig.first_segment());
+        change(&mut segment);
+        store_record(&channel.segment, &segment);
+        let _reading = Reading::begin(&channel.wish, &channel.answer, 2);
+        rig.owner.feeder.fill(&RUNTIME.context)
+    };
+    let mut rig = Rig::new(rights::GET);
+    assert_eq!(feeds(&rig, |_| {}), 2);
+    assert_eq!(
+        feeds(&rig, |it| it.address += (SOURCE_BYTES - PIECE_BYTES) as u64),
+        1
+    );
+    assert_eq!(feeds(&rig, |it| it.address -= 1), 0);
+    assert_eq!(feeds(&rig, |it| it.address = u64::MAX), 0);
+    assert_eq!(feeds(&rig, |it| it.generation += 1), 0);
+    assert_eq!(feeds(&rig, |it| it.slot = u32::MAX), 0);
+    assert_eq!(feeds(&Rig::new(rights::PUT), |_| {}), 0);
     rig.registration.take();
-    assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (0, 0));
+    assert_eq!(feeds(&rig, |_| {}), 0);
+}
+
+#[test]
+fn a_bad_page_at_either_end_ends_the_relay() {
+    // Its end would take away the guard.
+    let _runtime = Runtime::start(&Settings::default());
+    let (rig, mut target) = (Rig::new(rights::GET), vec![0; MIB]);
+    let (source, target) = (rig.key.wire.start, SpanMut::of(&mut target));
+    for start in [source, target.address()] {
+        let page = (start + 100_000).next_multiple_of(page_size() as u64);
+        // SAFETY: the page is within a buffer that only the get touches meanwhile.
+        let protect = |access| unsafe { libc::mprotect(page as *mut _, 1, access) };
+        assert_eq!(protect(libc::PROT_NONE), 0);
+        let work = rig.fetch(&rig.owner.feeder, target, 0);
+        assert_eq!(protect(libc::PROT_READ | libc::PROT_WRITE), 0);
+        assert_eq!(work.fetched(), 0);
+    }
+    assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (MIB, MIB));
+}
+
+#[test]
+fn a_reader_that_has_stopped_is_left_alone_and_one_that_has_died_loses_the_ring() {
+    let rig = Rig::new(rights::GET);
+    let (channel, feeder, context) = (rig.channel(), &rig.owner.feeder, &RUNTIME.context);
+    for (reader, lives) in [
+        (rig.key.peer.us, true),
+        (OwnerId(OwnerId::new_token()), false),
+    ] {
+        let lease = channel.lease(reader).unwrap();
+        store_record(&channel.segment, &rig.first_segment());
+        let _reading = Reading::begin(&channel.wish, &channel.answer, 16);
+        assert!(feeder.fill(context) == usize::from(SLOTS) && feeder.is_wanted(context));
+        feeder.tidy(context);
+        assert_eq!((feeder.is_wanted(context), lease.is_held()), (lives, lives));
+        feeder.tidy(context);
+        assert_eq!((feeder.is_wanted(context), lease.is_held()), (false, lives));
+    }
 }
 
 #[test]
 fn nothing_counts_that_came_through_a_closed_ring_or_one_in_use() {
     let rig = Rig::new(rights::GET);
-    let channel = Channel::after(&rig.owner.table).unwrap();
+    let channel = rig.channel();
     let lease = channel.lease(rig.key.peer.us);
     assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (0, 0));
     drop(lease);
