@@ -283,21 +283,38 @@ pub const PUT_WAKE_AFTER: [Duration; 2] = [Duration::from_micros(100), Duration:
 
 // Relayed gets
 
-/// The first so many gets in so many are not relayed: of those that fit in the caches, where the kernel's copy
-/// takes that long to reach its speed, and of longer ones. (Zen 5)
-pub const UNRELAYED_GETS: [(u64, u64); 2] = [(16, 512), (3, 128)];
-/// The longer ones begin here. (Zen 5)
-pub const UNCACHED_GET_BYTES: usize = 8 << 20;
+/// When gets are not relayed. Each period is a power of two, so that two ranks' trials meet.
+pub struct RelaySchedule {
+    /// The first so many in so many time the kernel.
+    pub unrelayed: (u64, u64),
+    /// A ring that loses rests until a multiple of so many: at first, and if it goes on losing.
+    pub rests: [u64; 3],
+}
+
+impl RelaySchedule {
+    /// Where the bytes fit in the caches, the kernel's copy takes a dozen rounds to reach its speed. (Zen 5)
+    pub fn of(bytes: usize) -> &'static Self {
+        match bytes < 8 << 20 {
+            true => &Self {
+                unrelayed: (16, 512),
+                rests: [32, 128, 512],
+            },
+            false => &Self {
+                unrelayed: (3, 128),
+                rests: [8, 32, 128],
+            },
+        }
+    }
+}
+
 /// The ring is held against the fastest of the last so many. (By reason)
 pub const TIMED_GETS: usize = 3;
 /// The ring is judged after each segment of up to this size: on trial, and when trusted. (Zen 5)
 pub const RELAY_SEGMENT_BYTES: [usize; 2] = [2 << 20, 8 << 20];
 /// It wins one by being so many times as fast. (Zen 5)
 pub const RELAY_MARGIN: f32 = 1.03;
-/// A ring that keeps winning is forgiven so many losses. (By reason)
-pub const RELAY_TRUST_SEGMENTS: u8 = 4;
-/// After that it rests until a multiple of so many gets: at first, and if it goes on losing. (By reason)
-pub const RELAY_RESTS: [u64; 3] = [32, 128, 512];
+/// It is forgiven so many losses: at a trial, which finds it cold, and once it keeps winning. (Zen 5)
+pub const RELAY_TRUST_SEGMENTS: (u8, u8) = (1, 4);
 /// During a get of its own, a process feeds this much more than it has been fed. (Zen 5)
 pub const RELAY_CREDIT_BYTES: usize = 192 << 10;
 /// A reader that is not fed has the kernel read so many pieces, and each next time so many times more. (Zen 5)

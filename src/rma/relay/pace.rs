@@ -7,8 +7,8 @@
 use std::cell::{Cell, OnceCell};
 
 use crate::cpu::tuning::{
-    RELAY_MARGIN, RELAY_RESTS, RELAY_SEGMENT_BYTES, RELAY_TRUST_SEGMENTS, STAGED_BYTES, TIMED_GETS,
-    UNCACHED_GET_BYTES, UNRELAYED_GETS,
+    RELAY_MARGIN, RELAY_SEGMENT_BYTES, RELAY_TRUST_SEGMENTS, RelaySchedule, STAGED_BYTES,
+    TIMED_GETS,
 };
 use crate::settings::Settings;
 
@@ -50,8 +50,7 @@ impl Paces {
 }
 
 pub struct Pace {
-    /// So many gets in so many go by the kernel alone, to time it.
-    unrelayed: (u64, u64),
+    schedule: &'static RelaySchedule,
     gets: Cell<u64>,
     resumes_at: Cell<u64>,
     /// Rests since the ring was last trusted in full.
@@ -65,25 +64,28 @@ pub struct Pace {
 impl Pace {
     pub(super) fn new(len: usize) -> Self {
         Self {
-            unrelayed: UNRELAYED_GETS[usize::from(len >= UNCACHED_GET_BYTES)],
+            schedule: RelaySchedule::of(len),
             gets: Cell::new(0),
             resumes_at: Cell::new(0),
             rests: Cell::new(0),
-            // The first segment pays for the ring's page faults.
-            trust: Cell::new(1),
+            // One more segment pays for the ring's page faults.
+            trust: Cell::new(RELAY_TRUST_SEGMENTS.0 + 1),
             kernel_costs: Cell::default(),
         }
     }
 
     /// Counts a get, and says whether to relay it.
     pub fn begin(&self) -> bool {
-        let (number, (first, period)) = (self.gets.replace(self.gets.get() + 1), self.unrelayed);
+        let (number, (first, period)) = (
+            self.gets.replace(self.gets.get() + 1),
+            self.schedule.unrelayed,
+        );
         number >= self.resumes_at.get() && number % period >= first
     }
 
     /// The longest next segment. A trial is short, as it may lose.
     pub fn segment_bytes(&self) -> usize {
-        RELAY_SEGMENT_BYTES[usize::from(self.trust.get() == RELAY_TRUST_SEGMENTS)]
+        RELAY_SEGMENT_BYTES[usize::from(self.trust.get() == RELAY_TRUST_SEGMENTS.1)]
     }
 
     pub fn note_unrelayed(&self, ticks: u64, bytes: usize) {
@@ -99,19 +101,20 @@ impl Pace {
         let cost = (self.kernel_costs.get().into_iter()).fold(f32::INFINITY, f32::min);
         // Two ends share a relayed byte, as they would share the kernel's copy if one were idle.
         let bytes = work.by_kernel + (work.out_of_ring + work.into_ring) / 2;
-        let trust = self.trust.get();
+        let (trust, (at_trial, most)) = (self.trust.get(), RELAY_TRUST_SEGMENTS);
         if work.ticks as f32 * RELAY_MARGIN < cost * bytes as f32 {
-            self.trust.set((trust + 1).min(RELAY_TRUST_SEGMENTS));
-            if trust == RELAY_TRUST_SEGMENTS {
+            self.trust.set((trust + 1).min(most));
+            if trust == most {
                 self.rests.set(0);
             }
         } else if trust > 0 {
             self.trust.set(trust - 1);
         } else {
-            let rests = self.rests.get();
+            let (rests, periods) = (self.rests.get(), self.schedule.rests);
             let soonest = self.gets.get() + TIMED_GETS as u64;
-            (self.resumes_at).set(soonest.next_multiple_of(RELAY_RESTS[usize::from(rests)]));
-            self.rests.set((rests + 1).min(RELAY_RESTS.len() as u8 - 1));
+            (self.resumes_at).set(soonest.next_multiple_of(periods[usize::from(rests)]));
+            self.rests.set((rests + 1).min(periods.len() as u8 - 1));
+            self.trust.set(at_trial);
             return false;
         }
         true

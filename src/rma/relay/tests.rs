@@ -162,7 +162,7 @@ impl Rig {
         };
         let pace = Pace::new(target.len());
         (0..TIMED_GETS).for_each(|_| pace.note_unrelayed(u64::MAX, 1));
-        (0..RELAY_TRUST_SEGMENTS).for_each(|_| _ = pace.note_relayed(one_way(1)));
+        (0..RELAY_TRUST_SEGMENTS.1).for_each(|_| _ = pace.note_relayed(one_way(1)));
         fetcher.fetch(&pace, target, self.key.wire.start + offset as u64)
     }
 
@@ -300,11 +300,14 @@ fn a_ring_that_wins_is_kept_between_timings_of_the_kernel() {
 fn a_ring_that_loses_is_tried_ever_less_and_at_round_numbers() {
     assert_eq!(
         relayed(MIB, |_| one_way(55)),
-        [16, 17, 32, 128, 528, 1040, 1552]
+        [
+            16, 17, 18, 32, 33, 128, 129, 528, 529, 1040, 1041, 1552, 1553
+        ]
     );
     let loses_from = |first| relayed(MIB, move |it| one_way(if it < first { 45 } else { 55 }));
     for first in [70, 81] {
-        let expected = (16..=first + u64::from(RELAY_TRUST_SEGMENTS)).chain([96, 128, 528]);
+        let expected =
+            (16..=first + u64::from(RELAY_TRUST_SEGMENTS.1)).chain([96, 97, 128, 129, 528]);
         assert!(loses_from(first).starts_with(&Vec::from_iter(expected)));
     }
 }
