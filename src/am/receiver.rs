@@ -58,6 +58,8 @@ pub struct Receiver {
     prefetcher: Prefetcher,
     /// The set of fastboxes whose first message through the FIFO has been read.
     open: Cell<u32>,
+    /// Those that quick polls look at, if not just the watched one.
+    scanned: Cell<u32>,
     is_delivering: Cell<bool>,
     watched: Cell<Watched>,
     sleeper: Sleeper,
@@ -91,6 +93,7 @@ impl Receiver {
             prefetcher: Prefetcher::new(tuning::Writing::of_processor()),
             fifo: Consumer::new(&mailbox, start),
             open: Cell::new(0),
+            scanned: Cell::new(0),
             tails: std::array::from_fn(|_| Cell::new(start)),
             is_delivering: Cell::new(false),
             watched: Cell::new(Watched::NOTHING),

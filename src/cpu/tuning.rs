@@ -113,6 +113,8 @@ pub const FRAGMENT_SLACK_BYTES: usize = 32;
 pub const FRAGMENTS_BETWEEN_POLLS: u32 = 2;
 /// While some fastboxes are quiet, so many polls in a row look only at the busy one. (Zen 4)
 pub const QUICK_POLLS: u32 = 3;
+/// While several are busy, a quick poll looks at the quiet ones too, if all are at most so many. (By reason)
+pub const SCANNED_FASTBOXES: u32 = 8;
 /// A receiver spares its senders their fence after so long awake: at first, and if it often sleeps. (By reason)
 pub const UNFENCED_AFTER_BEATS: [u16; 2] = [4, 4096];
 /// A sender that finds no room so many times in a row asks the receiver to look for dead ones. (By reason)

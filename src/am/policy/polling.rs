@@ -9,6 +9,7 @@ use super::traffic::TrafficPattern;
 use crate::am::format::{MAX_FASTBOXES, MAX_PAYLOAD};
 use crate::cpu::tuning::{
     BATCH_MESSAGES, FRAGMENT_SLACK_BYTES, LAST_OF_POLL_BYTES, PACKED_FRAGMENT_BYTES, QUICK_POLLS,
+    SCANNED_FASTBOXES,
 };
 
 /// Sets of fastboxes are bit masks.
@@ -27,6 +28,16 @@ pub struct Polling {
     fifo_in_fragments: Cell<bool>,
     /// Its last payload has ended a long message.
     fifo_ends_poll: Cell<bool>,
+}
+
+/// What quick polls look at, beside the FIFO.
+pub struct Focus {
+    /// The only busy fastbox, whose messages take a short way.
+    pub watched: Option<usize>,
+    /// Or a set of them, where several are busy.
+    pub scanned: u32,
+    /// How many such polls may follow each other.
+    pub quick_polls: u32,
 }
 
 /// The messages that one poll takes from a stream.
@@ -69,18 +80,27 @@ impl Polling {
         taken > 1
     }
 
-    /// Picks the fastbox for quick polls to watch, and how many of those may follow each other.
     #[inline(always)]
-    pub fn focus(&self, open: u32) -> (Option<usize>, u32) {
+    pub fn focus(&self, open: u32) -> Focus {
         let hot = self.hot.get() & open;
-        let watched = members(if hot == 0 { open } else { hot }).next();
         let has_several = |set: u32| set & set.wrapping_sub(1) != 0;
-        let quick_polls = match (has_several(hot), has_several(open)) {
-            (true, _) => 0,
-            (false, true) => QUICK_POLLS,
-            (false, false) => u32::MAX,
-        };
-        (watched, quick_polls)
+        if has_several(hot) {
+            let scans_all = hot == open || open.count_ones() <= SCANNED_FASTBOXES;
+            return Focus {
+                watched: None,
+                scanned: open,
+                quick_polls: if scans_all { u32::MAX } else { 0 },
+            };
+        }
+        Focus {
+            watched: members(if hot == 0 { open } else { hot }).next(),
+            scanned: 0,
+            quick_polls: if has_several(open) {
+                QUICK_POLLS
+            } else {
+                u32::MAX
+            },
+        }
     }
 
     /// A fastbox has had a message.

@@ -1,9 +1,10 @@
-//! Quick polls, which look only at the FIFO and at the busiest fastbox.
+//! Quick polls, which look only at the FIFO and at the busy fastboxes.
 
 use std::sync::atomic::Ordering::Release;
 
 use super::{Message, Receiver, Watched, deliver};
 use crate::am::format::{Envelope, MAX_FASTBOXES, Place, Slot, arrived};
+use crate::am::policy::polling::{Focus, members};
 use crate::am::policy::prefetch;
 
 impl Receiver {
@@ -11,9 +12,14 @@ impl Receiver {
     /// [`Self::poll_watched`] may stand in for a poll. A poll that is skipped for longer loses nothing.
     #[inline(always)]
     pub fn focus(&self) -> u32 {
-        let (fastbox, quick_polls) = self.polling.focus(self.open.get());
+        let Focus {
+            watched,
+            scanned,
+            quick_polls,
+        } = self.polling.focus(self.open.get());
+        self.scanned.set(scanned);
         self.watched
-            .set(fastbox.map_or(Watched::NOTHING, |index| self.next_of(index)));
+            .set(watched.map_or(Watched::NOTHING, |index| self.next_of(index)));
         if self.fifo.is_irregular() {
             0
         } else {
@@ -21,14 +27,16 @@ impl Receiver {
         }
     }
 
-    /// A look at the FIFO's next slot, and at one fastbox's.
+    /// A look at the FIFO's next slot, and at those of the fastboxes in focus.
     #[inline(always)]
     pub fn looks_idle(&self) -> bool {
         if self.awaits_reply() {
             return false;
         }
         self.prefetcher.while_polling();
-        self.in_watched().is_none() && !self.fifo_has_arrived()
+        self.in_watched().is_none()
+            && !self.fifo_has_arrived()
+            && members(self.scanned.get()).all(|index| self.next_in(index).is_none())
     }
 
     /// Whether [`Self::poll_watched`] will wait for a reply.
@@ -40,6 +48,9 @@ impl Receiver {
     /// The short way to what [`Self::looks_idle`] has seen.
     #[inline(always)]
     pub fn poll_watched(&self, handle: impl Fn(Message) + Copy) -> usize {
+        if self.scanned.get() != 0 {
+            return self.poll_scanned(handle);
+        }
         if self.awaits_reply() {
             self.await_reply();
         }
@@ -79,6 +90,13 @@ impl Receiver {
         self.fifo.step(&self.mailbox);
         self.polling.note_fifo(0);
         1
+    }
+
+    #[inline(never)]
+    fn poll_scanned(&self, handle: impl Fn(Message)) -> usize {
+        let count = self.poll(&handle);
+        self.focus();
+        count
     }
 
     #[inline(never)]
