@@ -8,6 +8,7 @@ use crate::boundary::{self, catch};
 
 use super::forward::{self, OPEN_MPI_4_LIST};
 use super::job::{self, CONFINED, Job, STEERED, text_of};
+use super::open_mpi::FEW_POLLS;
 use super::plan::{Plan, QUIET};
 use super::ucx::EARLY_RENDEZVOUS;
 use crate::rank;
@@ -74,6 +75,10 @@ unsafe fn look_again() {
         if let Some(cause) = job.confined().filter(|_| text_of(CONFINED).is_none()) {
             // SAFETY: the caller's promise.
             unsafe { env::set_var(CONFINED, cause) };
+        }
+        if let Some(polls) = plan.variables.get(FEW_POLLS.0) {
+            // SAFETY: the caller's promise.
+            unsafe { env::set_var(FEW_POLLS.0, polls) };
         }
         let (early, _) = EARLY_RENDEZVOUS;
         if !plan.variables.contains_key(early) && job::steered().iter().any(|ours| ours == early) {

@@ -6,6 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
 use crate::rank;
 
 /// Lists the choices that we made for Open MPI, as `NAME:VALUE;...`, so that a rank can tell them
@@ -124,6 +127,18 @@ impl Job {
     pub(super) fn is_under_open_mpi_4(&self) -> bool {
         self.launcher()
             .is_some_and(|it| it.ends_with("orterun") || it.ends_with("orted"))
+    }
+
+    /// Whether Open MPI has more ranks on this rank's node than CPUs. Its daemon has them all.
+    pub(super) fn is_oversubscribed(&self) -> bool {
+        let outnumbers = || {
+            let ranks: usize = text_of("OMPI_COMM_WORLD_LOCAL_SIZE")?.parse().ok()?;
+            let daemon = text(self.daemon.as_ref()?.file_name()?).parse().ok()?;
+            let cpus = sched_getaffinity(Pid::from_raw(daemon)).ok()?;
+            let allowed = (0..CpuSet::count()).filter(|&cpu| cpus.is_set(cpu) == Ok(true));
+            Some(ranks > allowed.count())
+        };
+        outnumbers() == Some(true)
     }
 
     /// The prefix of the job's MPI, or else of the one on `PATH`.

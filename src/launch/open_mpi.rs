@@ -23,6 +23,14 @@ const NETWORK_CHOICES: [&str; 6] = [
     "btl_openib_if_include",
     "btl_openib_if_exclude",
 ];
+/// How often a blocking call polls UCX before it yields, under three names. The default is 100.
+const POLL_COUNTS: [&str; 3] = [
+    "opal_common_ucx_progress_iterations",
+    "pml_ucx_progress_iterations",
+    "osc_ucx_progress_iterations",
+];
+/// For a rank that shares its core, and may be keeping its peer from it. A running peer still answers in time.
+pub(super) const FEW_POLLS: (&str, &str) = ("OMPI_MCA_opal_common_ucx_progress_iterations", "32");
 const GO_FIRST: &str = "Put `xpshm run --` before mpirun.";
 const INSIST: &str = "Set OMPI_MCA_pml=ucx to use UCX all the same.";
 
@@ -34,6 +42,8 @@ pub(super) struct Steering {
     pub choices: Vec<(&'static str, String)>,
     /// Whether the job's own layer would have buffered longer sends than it does by default.
     pub buffers_more: bool,
+    /// Whether this is a rank that gets [`FEW_POLLS`].
+    pub yields_sooner: bool,
 }
 
 /// How to steer `job` to the plugin, or why it must be left alone.
@@ -43,6 +53,7 @@ pub(super) fn steering(job: &Job, ucx: &Config) -> Result<Steering, LeftOut> {
         transports: transports(&parameters, &ucx.settings.name)?,
         choices: Vec::new(),
         buffers_more: buffers_more(&parameters),
+        yields_sooner: yields_sooner(job, &parameters),
     };
     let pml = parameters.get("pml").unwrap_or_else(|| "^".into());
     let chosen = || LeftOut::new(format!("Open MPI is set to pml = {pml}"), INSIST);
@@ -80,7 +91,6 @@ pub(super) fn steering(job: &Job, ucx: &Config) -> Result<Steering, LeftOut> {
 
 /// What the job would lose to pml/ucx.
 fn needs_own_layer(job: &Job, parameters: &Parameters, ucx: &Config) -> Option<LeftOut> {
-    let is_on = |value: &str| !["0", "f", "false", "no", "disabled"].contains(&value);
     let mut tolerance = job.options(&["with-ft"]);
     tolerance.extend(parameters.get("mpi_ft_enable"));
     if tolerance.iter().any(|value| is_on(value)) {
@@ -134,6 +144,21 @@ fn needs_own_layer(job: &Job, parameters: &Parameters, ucx: &Config) -> Option<L
         let cause = format!("UCX would not heed {name} = {value} between nodes");
         is_choice.then(|| LeftOut::new(cause, INSIST))
     })
+}
+
+fn is_on(value: &str) -> bool {
+    !["0", "f", "false", "no", "disabled"].contains(&value)
+}
+
+/// Unless told otherwise, Open MPI yields where ranks outnumber cores.
+fn yields_sooner(job: &Job, parameters: &Parameters) -> bool {
+    let told = parameters.get("mpi_yield_when_idle");
+    !job.is_before_launcher()
+        && rank::number().is_some()
+        && POLL_COUNTS
+            .iter()
+            .all(|name| parameters.get(name).is_none())
+        && told.map_or_else(|| job.is_oversubscribed(), |value| is_on(&value))
 }
 
 fn buffers_more(parameters: &Parameters) -> bool {

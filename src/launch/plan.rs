@@ -55,6 +55,7 @@ impl Plan {
                 plan.set([(STEERED, list.join(";"))]);
                 plan.set(steering.choices);
                 plan.set(steering.transports);
+                plan.set(steering.yields_sooner.then_some(open_mpi::FEW_POLLS));
             }
             Err(why) => plan.open_mpi_left_alone = Some(why),
         }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use crate::launchers::on_two_nodes;
 use crate::support::{Fixture, Job, Mpi, Outcome, each};
-use crate::{User, XPSHM, assert_carried, source, xpshm_run};
+use crate::{User, XPSHM, assert_carried, source, variables, xpshm_run};
 
 const OPEN_MPIS: [Mpi; 2] = [Mpi::OpenMpi, Mpi::CondaOpenMpi];
 const RING_BYTES: u64 = 1 << 20;
@@ -253,4 +253,26 @@ fn a_program_built_with_address_sanitizer() {
     for job in [inherited, replaced] {
         assert_carried(&job.arg(&checked).run(), 2);
     }
+}
+
+#[test]
+fn ranks_that_outnumber_the_cpus_yield_sooner_unless_told_otherwise() {
+    const POLLS: &str = "OMPI_MCA_opal_common_ucx_progress_iterations";
+    let rows = [
+        (1, "", None),
+        (1, "--mca mpi_yield_when_idle 1", Some("32")),
+        (2, "", Some("32")),
+        (2, "--mca mpi_yield_when_idle 0", None),
+        (2, "--mca pml_ucx_progress_iterations 50", None),
+    ];
+    each(OPEN_MPIS, |&mpi| {
+        each(rows, |&(ranks, options, expected)| {
+            let on_one_cpu = "env -u OMPI_MCA_mpi_yield_when_idle taskset -c 0".split(' ');
+            let job = mpi.permit(xpshm_run()).args(on_one_cpu).arg(mpi.mpirun());
+            let job = job.args(["-n", &ranks.to_string()]);
+            let outcome = job.args(options.split_whitespace()).arg("env").run();
+            let set = variables(&outcome.output());
+            assert_eq!(set.get(POLLS).map(String::as_str), expected);
+        });
+    });
 }
