@@ -266,8 +266,6 @@ pub const STAGED_BYTES: (usize, usize) = (16 << 10, 512 << 10);
 pub const CHEAPLY_PINNED_BYTES: [usize; 2] = [256 << 10, 112 << 10];
 /// Pinning a page is dear from here: about half of what copying it takes. (Zen 5)
 pub const DEAR_PINNING_TICKS: u64 = 100;
-/// That is timed for one in so many: a prime, to keep in step with no program. (By reason)
-pub const PINNING_PROBE_OFFERS: u8 = 127;
 /// How often to look for the next piece of a staged or relayed copy before going to the buffer itself. (Zen 3)
 pub const STAGE_WAIT_LOOKS: usize = 200;
 /// Places for released keys: enough for the neighbours in a grid. (By reason)

@@ -24,9 +24,9 @@ pub struct Stager {
     credit: AtomicU64,
     /// For about so many more of our offers, traffic is taken to go both ways at once.
     crossings: AtomicU8,
-    /// As last timed, and for so many more offers.
+    /// As last timed, and whether that was since the last tick.
     was_cheap_to_pin: AtomicBool,
-    until_probe: AtomicU8,
+    has_probed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -128,9 +128,8 @@ impl Stager {
     /// Whether the kernel has lately found our buffers quick to pin, as they are on huge pages.
     #[inline(always)]
     fn pins_cheaply(&self, buffer: Span) -> bool {
-        let left = self.until_probe.load(Relaxed).checked_sub(1);
-        (self.until_probe).store(left.unwrap_or(tuning::PINNING_PROBE_OFFERS - 1), Relaxed);
-        if left.is_none() {
+        if !self.has_probed.load(Relaxed) {
+            self.has_probed.store(true, Relaxed);
             let is_cheap =
                 cma::pinning_ticks(buffer).is_ok_and(|it| it < tuning::DEAR_PINNING_TICKS);
             self.was_cheap_to_pin.store(is_cheap, Relaxed);
@@ -148,8 +147,10 @@ impl Stager {
         self.credit.store(credit.min(KEPT_BYTES), Relaxed);
     }
 
-    /// Call it now and then: a receiver may be busy, or dead, or have had the bytes sent another way.
-    pub fn give_up_unread(&self) {
+    /// Call it now and then.
+    pub fn tick(&self) {
+        self.has_probed.store(false, Relaxed);
+        // A receiver may be busy, or dead, or have had the bytes sent another way.
         if let Ok(mut progress) = self.progress.try_lock() {
             progress.given_up = progress.written;
         }
@@ -218,7 +219,7 @@ mod tests {
             [1, 2, 1, 1, 1].map(stages_for),
             [true, false, true, true, false]
         );
-        stager.give_up_unread();
+        stager.tick();
         stager.note_fetch(2 * bytes.len(), false);
         assert_eq!([2, 3, 4].map(stages_for), [true, true, false]);
     }
@@ -238,7 +239,7 @@ mod tests {
             can_map: false,
         };
         let pays = |kib: usize| stager.pays(Span::of(&bytes[..kib << 10]), near, &offered);
-        stager.until_probe.store(u8::MAX, Relaxed);
+        stager.has_probed.store(true, Relaxed);
         assert_eq!([64, 200, 512].map(pays), [true; 3]);
         stager.was_cheap_to_pin.store(true, Relaxed);
         assert_eq!([64, 200, 512].map(pays), [true, true, false]);

@@ -177,7 +177,7 @@ impl Interface for Am {
         self.receiver.tick();
         self.descriptors.shrink();
         self.access.context.outgoing.forget();
-        self.access.context.stager.give_up_unread();
+        self.access.context.stager.tick();
         self.access.tidy();
     }
 
