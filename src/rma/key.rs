@@ -41,6 +41,8 @@ pub mod rights {
 }
 
 impl Key {
+    /// The owner advises against sharing the copy.
+    pub const UNSHARED: u32 = 1 << 7;
     /// The backing is part of the owner's arena.
     pub const IN_ARENA: u32 = 1 << 8;
     /// The backing is an XPMEM segment.

@@ -24,6 +24,8 @@ pub struct Stager {
     credit: AtomicU64,
     /// For about so many more of our offers, traffic is taken to go both ways at once.
     crossings: AtomicU8,
+    /// As [`Receiver::is_behind`], at the last offer.
+    was_behind: AtomicBool,
     /// As last timed, and whether that was since the last tick.
     was_cheap_to_pin: AtomicBool,
     has_probed: AtomicBool,
@@ -42,6 +44,17 @@ struct Progress {
 pub struct Receiver {
     pub is_far: bool,
     pub can_map: bool,
+    /// An earlier offer is still open, as in a stream.
+    pub is_behind: bool,
+}
+
+/// How an offered buffer is best fetched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Staged,
+    Plain,
+    /// By the receiver alone: our half would have to cross to its cache.
+    Unshared,
 }
 
 /// A copy that a key promises. It is dropped if that key is not sent.
@@ -102,27 +115,33 @@ impl Stager {
         })
     }
 
-    /// Counts an offer, and says whether to stage it.
+    /// Counts an offer.
     #[inline(always)]
-    pub fn pays(&self, buffer: Span, receiver: Receiver, offered: &Offered) -> bool {
+    pub fn choose(&self, buffer: Span, receiver: Receiver, offered: &Offered) -> Way {
         let crossings = self.crossings.load(Relaxed);
         self.crossings.store(crossings.saturating_sub(1), Relaxed);
         let is_one_way = crossings == 0;
+        // One shared copy at the start of each window would slow the next dozen.
+        let is_stream = self.was_behind.load(Relaxed) || receiver.is_behind;
+        self.was_behind.store(receiver.is_behind, Relaxed);
+        let is_left_to_kernel = || {
+            buffer.len() > tuning::CHEAPLY_PINNED_BYTES[usize::from(!is_one_way)]
+                && self.pins_cheaply(buffer)
+        };
         // A far receiver copies fastest what it has had before. Two copies beat that only if they are short, and
         // ours is made while it waits. They beat a mapping only if it waits, and the bytes are new.
-        match (receiver.can_map, receiver.is_far) {
+        let stages = match (receiver.can_map, receiver.is_far) {
             (true, is_far) => is_far && is_one_way && offered.is_new(buffer),
-            (false, _)
-                if buffer.len() > tuning::CHEAPLY_PINNED_BYTES[usize::from(!is_one_way)]
-                    && self.pins_cheaply(buffer) =>
-            {
-                false
+            (false, true) if !offered.is_new(buffer) => {
+                let is_short = buffer.len() <= tuning::RESTAGED_BYTES;
+                if is_one_way && !is_short && is_stream && self.pins_cheaply(buffer) {
+                    return Way::Unshared;
+                }
+                is_one_way && is_short
             }
-            (false, false) => true,
-            (false, true) => {
-                offered.is_new(buffer) || is_one_way && buffer.len() <= tuning::RESTAGED_BYTES
-            }
-        }
+            (false, _) => !is_left_to_kernel(),
+        };
+        if stages { Way::Staged } else { Way::Plain }
     }
 
     /// Whether the kernel has lately found our buffers quick to pin, as they are on huge pages.
@@ -227,6 +246,7 @@ mod tests {
     fn far(can_map: bool) -> Receiver {
         Receiver {
             is_far: true,
+            is_behind: true,
             can_map,
         }
     }
@@ -236,9 +256,12 @@ mod tests {
         let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 19]);
         let near = Receiver {
             is_far: false,
+            is_behind: false,
             can_map: false,
         };
-        let pays = |kib: usize| stager.pays(Span::of(&bytes[..kib << 10]), near, &offered);
+        let pays = |kib: usize| {
+            stager.choose(Span::of(&bytes[..kib << 10]), near, &offered) == Way::Staged
+        };
         stager.has_probed.store(true, Relaxed);
         assert_eq!([64, 200, 512].map(pays), [true; 3]);
         stager.was_cheap_to_pin.store(true, Relaxed);
@@ -250,10 +273,21 @@ mod tests {
     #[test]
     fn known_bytes_go_afar_only_if_they_are_few_and_go_one_way() {
         let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 18]);
-        let pays = |len| stager.pays(Span::of(&bytes[..len]), far(false), &offered);
+        stager.has_probed.store(true, Relaxed);
+        let pays =
+            |len| stager.choose(Span::of(&bytes[..len]), far(false), &offered) == Way::Staged;
         assert_eq!([1 << 18, 1 << 18, 1 << 16].map(pays), [true, false, true]);
         stager.note_fetch(1, true);
         assert!(!(0..tuning::CROSSING_OFFERS).any(|_| pays(1 << 16)) && pays(1 << 16));
+    }
+
+    #[test]
+    fn a_stream_of_known_bytes_that_are_cheap_to_pin_is_left_to_a_far_receiver_alone() {
+        let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 17]);
+        stager.has_probed.store(true, Relaxed);
+        stager.was_cheap_to_pin.store(true, Relaxed);
+        let ways = [(); 2].map(|()| stager.choose(Span::of(&bytes), far(false), &offered));
+        assert_eq!(ways, [Way::Staged, Way::Unshared]);
     }
 
     #[test]
@@ -262,7 +296,7 @@ mod tests {
         let mut bytes = vec![0; 1 << 16];
         let mut pays = |byte| {
             bytes.fill(byte);
-            stager.pays(Span::of(&bytes), far(true), &offered)
+            stager.choose(Span::of(&bytes), far(true), &offered) == Way::Staged
         };
         assert_eq!([1, 1, 2].map(&mut pays), [true, false, true]);
         stager.note_fetch(1, true);

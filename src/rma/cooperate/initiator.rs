@@ -16,6 +16,7 @@ use crate::os::cma;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
 use crate::rma::access::Access;
+use crate::rma::key::Key;
 use crate::rma::path::Path;
 use crate::rma::remote_key::RemoteKey;
 use crate::shm::layout::Shared;
@@ -96,7 +97,7 @@ impl Initiator {
 
     /// Whether the peer's help could pay. With traffic both ways, it has a copy of its own to make.
     #[inline(always)]
-    pub fn may_share(access: &Access, path: Path, len: usize) -> bool {
+    pub fn may_share(access: &Access, key: &RemoteKey, path: Path, len: usize) -> bool {
         let settings = &access.context.local.settings;
         let factor = match path {
             Path::Cma => 1,
@@ -105,6 +106,7 @@ impl Initiator {
         settings.cooperate
             && len >= settings.smallest_shared_copy().saturating_mul(factor)
             && !access.context.outgoing.any()
+            && key.wire.flags & Key::UNSHARED == 0
     }
 
     /// Whether such a transfer is a [`DelegatedPut`].
@@ -136,7 +138,7 @@ impl Initiator {
         transfer: Transfer<'static>,
     ) -> Option<Job> {
         let (local, len) = (&access.context.local, transfer.len());
-        if !Self::may_share(access, path, len) {
+        if !Self::may_share(access, key, path, len) {
             return None;
         }
         if path == Path::Cma && cma::is_shifted(transfer) {

@@ -7,7 +7,7 @@ use super::state::{Am, Connection};
 use crate::cpu::copy::copy;
 use crate::peer::wire::Record;
 use crate::rma::key::Key;
-use crate::rma::staging::{self, Receiver};
+use crate::rma::staging::{self, Receiver, Way};
 use crate::span::{Span, SpanMut};
 use crate::ucx::abi::Status;
 use crate::ucx::base::objects::{Ep, Iface};
@@ -16,7 +16,7 @@ use crate::ucx::quirks::{self, Offer};
 /// Room for a request with the keys of several domains.
 const REQUEST_BYTES: usize = 512;
 
-/// Has `send` send a request, which is given without its first word. Our key in it may gain a staged copy.
+/// Has `send` send a request, which is given without its first word. Our key in it may gain a staged copy, or advice.
 ///
 /// # Safety
 /// The request is UCP's, which lends the buffer that it offers.
@@ -35,16 +35,22 @@ pub unsafe fn send_request(
         // SAFETY: by the contract. A key of ours covers it, so it is host memory.
         && let buffer = unsafe { Span::new(offer.address as *const u8, offer.len) }
         && let Some(is_far) = sender.is_far()
-        && let can_map = key.is_mappable()
-        && (context.stager).pays(buffer, Receiver { is_far, can_map }, &ep.state.offered)
+        && let (can_map, is_behind) = (key.is_mappable(), context.outgoing.any())
+        && let receiver = (Receiver { is_far, can_map, is_behind })
+        && let way = (context.stager).choose(buffer, receiver, &ep.state.offered)
         // A congested receiver is far behind.
-        && !sender.is_congested()
+        && (way == Way::Unshared || way == Way::Staged && !sender.is_congested())
         && let Some(changed) = [0; REQUEST_BYTES].get_mut(..request.len())
-        && let Some(staging) = (context.stager).begin(&context.local.header.stage, &mut key, buffer, peer.id.token)
     {
+        let staging = if way == Way::Staged {
+            (context.stager).begin(&context.local.header.stage, &mut key, buffer, peer.id.token)
+        } else {
+            key.flags |= Key::UNSHARED;
+            None
+        };
         changed.copy_from_slice(request);
         key.pack(&mut changed[place]);
-        return send(Span::of(changed)).map(|()| staging.copy(is_far));
+        return send(Span::of(changed)).map(|()| _ = staging.map(|it| it.copy(is_far)));
     }
     send(Span::of(request))
 }

@@ -87,7 +87,7 @@ fn get_at_once<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>, transfer: Transfer, rkey:
                 _ => Path::Cma,
             };
             let may_get_help = || {
-                Initiator::may_share(access, path, transfer.len())
+                Initiator::may_share(access, key, path, transfer.len())
                     || path == Path::Cma
                         && Paces::covers(&access.context.local.settings, transfer.len())
             };
