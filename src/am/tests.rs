@@ -397,6 +397,24 @@ fn a_quick_poll_sees_the_fifo_and_the_watched_fastbox() {
 }
 
 #[test]
+fn a_quick_poll_sees_each_of_several_busy_fastboxes_even_once_they_have_aged() {
+    let checker = Checker::new(USUAL, 0);
+    let mut talkers = [0, 1].map(|index| checker.talker(index));
+    (talkers.iter_mut()).for_each(|talker| talker.take_a_fastbox(&checker));
+    for talker in &mut talkers {
+        assert!(talker.try_send(8, 8, 0));
+    }
+    checker.drain();
+    assert!(checker.receiver.focus() > 100 && checker.receiver.scans_several());
+    for talker in &mut talkers {
+        (0..2).for_each(|_| _ = checker.receiver.beat());
+        assert!(checker.receiver.looks_idle());
+        assert!(talker.try_send(8, 8, 0) && !checker.receiver.looks_idle());
+        checker.drain();
+    }
+}
+
+#[test]
 fn a_quick_poll_does_not_pass_the_message_that_opens_a_fastbox() {
     let checker = Checker::new(
         Geometry {

@@ -147,7 +147,7 @@ fn needs_own_layer(job: &Job, parameters: &Parameters, ucx: &Config) -> Option<L
 }
 
 fn is_on(value: &str) -> bool {
-    !["0", "f", "false", "no", "disabled"].contains(&value)
+    !["0", "f", "false", "n", "no", "disabled"].contains(&&*value.to_ascii_lowercase())
 }
 
 /// Unless told otherwise, Open MPI yields where ranks outnumber cores.

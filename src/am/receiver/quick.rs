@@ -45,12 +45,15 @@ impl Receiver {
         self.traffic.delay.is_due()
     }
 
-    /// The short way to what [`Self::looks_idle`] has seen.
+    /// Whether what [`Self::looks_idle`] sees needs a whole poll, and then a new focus.
+    #[inline(always)]
+    pub fn scans_several(&self) -> bool {
+        self.scanned.get() != 0
+    }
+
+    /// Otherwise, the short way to it.
     #[inline(always)]
     pub fn poll_watched(&self, handle: impl Fn(Message) + Copy) -> usize {
-        if self.scanned.get() != 0 {
-            return self.poll_scanned(handle);
-        }
         if self.awaits_reply() {
             self.await_reply();
         }
@@ -90,13 +93,6 @@ impl Receiver {
         self.fifo.step(&self.mailbox);
         self.polling.note_fifo(0);
         1
-    }
-
-    #[inline(never)]
-    fn poll_scanned(&self, handle: impl Fn(Message)) -> usize {
-        let count = self.poll(&handle);
-        self.focus();
-        count
     }
 
     #[inline(never)]

@@ -18,7 +18,7 @@ pub const PIECE_BYTES: usize = 64 << 10;
 const SLOT_BYTES: usize = PIECE_BYTES + 128;
 
 /// A range of a registration of the feeder's.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Segment {
     pub address: u64,

@@ -14,7 +14,7 @@ use crate::report::counters::Counter;
 use crate::rma::access::Access;
 use crate::rma::cooperate::JobTable;
 use crate::rma::remote_key::RemoteKey;
-use crate::shm::layout::{Shared, store_record};
+use crate::shm::layout::{Shared, load_record, store_record};
 use crate::span::{Buffer, SpanMut, Transfer};
 use crate::sync::fence;
 
@@ -108,6 +108,9 @@ impl Fetcher<'_> {
         // The ring of an interface that has closed turns to zeros.
         fence(Acquire);
         self.table.is_open().then_some(()).ok_or(Error::PeerGone)?;
+        // A reader that was taken for dead may have described its segment at the same time as the next.
+        let was_ours = lease.is_held() && load_record::<Segment>(&channel.segment) == segment;
+        was_ours.then_some(()).ok_or(LOST)?;
         key.is_valid().map(|()| work)
     }
 }

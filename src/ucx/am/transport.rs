@@ -157,6 +157,14 @@ impl Interface for Am {
 
     #[inline(always)]
     fn poll_quickly(iface: &Iface<Self>) -> usize {
+        #[inline(never)]
+        fn poll_all(iface: &Iface<Am>) -> usize {
+            iface.end_quick_polls();
+            Am::poll(iface)
+        }
+        if iface.state.receiver.scans_several() {
+            return poll_all(iface);
+        }
         if iface.state.receiver.awaits_reply() {
             iface.prefetch_handler(quirks::EAGER_ONLY);
         }
