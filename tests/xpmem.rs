@@ -24,7 +24,10 @@ fn only_reused_pages_get_a_window() {
         let [before, _] = vm::page_counts();
         let outcome = send(buffers);
         assert_eq!(
-            (outcome.bytes().xpmem, outcome.bytes().cma),
+            (
+                outcome.bytes().xpmem,
+                outcome.bytes().cma + outcome.staged_bytes()
+            ),
             (0, 40 * MIB),
             "{outcome}"
         );
