@@ -3,7 +3,7 @@
 mod support;
 
 use support::cases::{run_quietly, ucp, ucp_on};
-use support::{Job, Outcome, Ucx, each};
+use support::{Job, Outcome, Route, Ucx, each};
 
 const SIZE: u64 = (1 << 20) + 3;
 const COUNT: u64 = 40;
@@ -80,6 +80,7 @@ fn a_bad_page_at_either_end_fails_the_get_and_no_process() {
             .args(["count=16", "failures=1"])
             .run();
         assert_eq!(outcome.figure("refused"), 1, "{outcome}");
+        Route::Cma.assert_carried(&outcome, 16 * SIZE);
     });
 }
 
