@@ -196,9 +196,14 @@ impl Settings {
         (self.cooperate_min).unwrap_or(self.switch_points.sharing_bytes())
     }
 
+    /// Whether a rendezvous may be copied twice.
+    pub fn stages(&self) -> bool {
+        self.stage && self.switch_points.copies_twice()
+    }
+
     /// Whether a long get may go through its owner's ring.
     pub fn relays(&self) -> bool {
-        self.stage && self.cooperate && self.switch_points.copies_twice()
+        self.stages() && self.cooperate
     }
 
     /// The settings as the environment and `ucx.conf` give them, with no need of UCX.

@@ -148,6 +148,12 @@ impl Receiver {
             && self.mailbox.control.requests.load(Relaxed) == 0
     }
 
+    /// The next message is likely to be like the last one that outgrew its slot.
+    #[inline(always)]
+    pub fn expect_payload(&self) {
+        self.prefetcher.expect_payload();
+    }
+
     /// Call it every thousand polls or so. Returns whether to wake whoever sleeps on this mailbox.
     pub fn beat(&self) -> bool {
         if !self.polling.age() {

@@ -106,10 +106,11 @@ impl Ring {
                 (room < tail).then_some(0)
             }
         };
-        fits(self.tail()).or_else(|| {
-            self.set_tail(read_tail());
-            fits(self.tail())
-        })
+        if let Some(start) = fits(self.tail()) {
+            return Some(start);
+        }
+        self.set_tail(read_tail());
+        fits(self.tail())
     }
 
     /// Returns whether it has moved.

@@ -264,10 +264,18 @@ pub const HELPER_WAIT_LOOKS: usize = 100;
 pub const STAGED_BYTES: (usize, usize) = (16 << 10, 512 << 10);
 /// The longest where the kernel pins pages cheaply: with traffic one way, and both ways. (Zen 5)
 pub const CHEAPLY_PINNED_BYTES: [usize; 2] = [256 << 10, 112 << 10];
+/// There, a far receiver is not helped with bytes that it has had: up to here, and in a stream. (Zen 5)
+pub const UNSHARED_BYTES: [usize; 2] = [256 << 10, 1 << 20];
 /// Pinning a page is dear from here: about half of what copying it takes. (Zen 5)
 pub const DEAR_PINNING_TICKS: u64 = 100;
 /// How often to look for the next piece of a staged or relayed copy before going to the buffer itself. (Zen 3)
 pub const STAGE_WAIT_LOOKS: usize = 200;
+/// The most that a stream's gets fetch in one system call. (Zen 5)
+pub const BATCH_BYTES: usize = 2 << 20;
+/// They wait for more for at most so many polls: a receiver takes a stream's first messages singly. (By reason)
+pub const BATCH_WAIT_POLLS: u8 = CONVERSATION_MESSAGES as u8;
+/// An offer is a stream's if so many before it, to the same peer, are still open. (By reason)
+pub const STREAM_OFFERS: u32 = 2;
 /// Places for released keys: enough for the neighbours in a grid. (By reason)
 pub const SPARE_KEYS: usize = 32;
 /// So many buffers are remembered as offered to a peer, and so likely to be in its cache. (By reason)

@@ -238,23 +238,27 @@ pub fn is_shifted(transfer: Transfer) -> bool {
 
 /// How many ticks the kernel takes to pin a page of our own `buffer`, as it must for a peer that reads it.
 pub fn pinning_ticks(buffer: Span) -> Result<u64> {
-    const PAGES: usize = 8;
+    const MOST_PAGES: usize = 8;
+    const TRIES: usize = 6;
     let space = AddressSpace {
         pid: Pid::this(),
         canary: 0,
     };
-    let (mut byte, middle) = (0u8, buffer.len() / 2);
+    let (mut byte, len) = (0u8, buffer.len().min(MOST_PAGES * page_size()));
+    let middle = buffer.part((buffer.len() - len) / 2, len);
     // The kernel pins all of the range before it finds that one byte is enough.
-    let mut time = |pages: usize| {
-        let pinned = buffer.part(middle, (pages * page_size()).min(middle));
+    let mut time = |len: usize| {
         let local = &mut [range(0, 0), range(&raw mut byte as u64, 1)];
-        let remote = &mut [range(0, 0), range(pinned.address(), pinned.len())];
+        let remote = &mut [range(0, 0), range(middle.address(), len)];
         let (ticks, read) = cpu::ticks_of(|| space.call(Direction::Get, local, remote));
         read.map(|_| ticks)
     };
-    // A first call finds the kernel's code cold, and any may be interrupted.
-    let [many, one] = [1 + PAGES, 1].map(|pages| Ok::<_, Error>(time(pages)?.min(time(pages)?)));
-    Ok(many?.saturating_sub(one?) / PAGES as u64)
+    // A first call finds the kernel's code cold, and a peer's reads make any wait for the same locks.
+    let (mut many, mut one) = (u64::MAX, u64::MAX);
+    for _ in 0..TRIES {
+        (many, one) = (many.min(time(len)?), one.min(time(1)?));
+    }
+    Ok(many.saturating_sub(one) / (len / page_size()).max(1) as u64)
 }
 
 fn range(address: u64, len: usize) -> iovec {

@@ -83,12 +83,17 @@ impl Record for Address {
 /// checked for every large message.
 #[inline(always)]
 fn checksum(bytes: &[u8]) -> [u8; 4] {
-    let sum = bytes.chunks(8).zip(1..).fold(0u64, |sum, (chunk, place)| {
-        let mut word = [0; 8];
-        word[..chunk.len()].copy_from_slice(chunk);
-        let product = u128::from(u64::from_ne_bytes(word)) * u128::from(mix(place) | 1);
-        sum.wrapping_add(product as u64 ^ (product >> 64) as u64)
-    });
+    let term = |word: [u8; 8], place: usize| {
+        let product = u128::from(u64::from_ne_bytes(word)) * u128::from(mix(place as u64 + 1) | 1);
+        product as u64 ^ (product >> 64) as u64
+    };
+    let ((words, rest), mut last) = (bytes.as_chunks(), [0; 8]);
+    last[..rest.len()].copy_from_slice(rest);
+    // An iterator's fold would stay out of line, and work out its factors each time.
+    let mut sum = term(last, words.len());
+    for (place, &word) in words.iter().enumerate() {
+        sum = sum.wrapping_add(term(word, place));
+    }
     ((sum ^ sum >> 32) as u32).to_ne_bytes()
 }
 

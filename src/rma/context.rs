@@ -1,10 +1,11 @@
 //! What all of a process's transfers share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use super::registry::Registry;
 use super::staging::Stager;
+use crate::cpu::tuning::STREAM_OFFERS;
 use crate::peer::directory::Directory;
 use crate::peer::local::Local;
 
@@ -18,20 +19,40 @@ pub struct Context {
 
 /// About how many of our buffers peers have been asked to fetch, and have not yet. Only speed depends on it.
 #[derive(Default)]
-pub struct Outgoing(AtomicU32);
+pub struct Outgoing {
+    open: AtomicU32,
+    /// The token of the peer that the last offer was for, and how many in a row were.
+    reader: AtomicU64,
+    in_a_row: AtomicU32,
+}
 
 impl Outgoing {
     pub fn add(&self, change: i32) {
-        (self.0).store(self.0.load(Relaxed).saturating_add_signed(change), Relaxed);
+        (self.open).store(
+            self.open.load(Relaxed).saturating_add_signed(change),
+            Relaxed,
+        );
     }
 
     pub fn any(&self) -> bool {
-        self.0.load(Relaxed) != 0
+        self.open.load(Relaxed) != 0
+    }
+
+    /// Notes whom the next offer is for, and says whether it is one of a stream.
+    #[inline(always)]
+    pub fn streams_to(&self, reader: u64) -> bool {
+        let before = match self.reader.load(Relaxed) == reader {
+            true => self.in_a_row.load(Relaxed).min(self.open.load(Relaxed)),
+            false => 0,
+        };
+        self.reader.store(reader, Relaxed);
+        self.in_a_row.store(before.saturating_add(1), Relaxed);
+        before >= STREAM_OFFERS
     }
 
     /// Call it now and then: a request may have been cancelled, or may wait for long.
     pub fn forget(&self) {
-        self.0.store(0, Relaxed);
+        self.open.store(0, Relaxed);
     }
 }
 

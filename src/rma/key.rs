@@ -41,6 +41,8 @@ pub mod rights {
 }
 
 impl Key {
+    /// Earlier offers to the same peer are still open, so more are likely to follow.
+    pub const STREAMED: u32 = 1 << 6;
     /// The owner advises against sharing the copy.
     pub const UNSHARED: u32 = 1 << 7;
     /// The backing is part of the owner's arena.

@@ -4,6 +4,7 @@ pub mod access;
 mod attachments;
 pub mod context;
 pub mod cooperate;
+pub mod deferred;
 mod dense;
 pub mod key;
 pub mod many;

@@ -1,9 +1,9 @@
 //! Keys that were released, kept for the next rendezvous with the same peer.
 //!
-//! To open a key and drop it takes a dozen atomic operations. To renew a spare one takes four.
+//! To open a key and drop it takes a dozen atomic operations. To renew a spare one takes five.
 //! Keys are dropped outside the lock, as UCX hooks `munmap`.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::key::Key;
 use super::remote_key::RemoteKey;
@@ -18,18 +18,19 @@ struct Spares {
     /// That of the runtime whose keys are kept. An older one's would keep its memory.
     token: Option<u64>,
     /// Each with the kind of component that opened it.
-    keys: [Option<(u32, Box<RemoteKey>)>; SPARE_KEYS],
+    keys: [Option<(u32, Arc<RemoteKey>)>; SPARE_KEYS],
 }
 
 /// An open key for `wire`, if a component of this kind has released one like it.
 #[inline(always)]
-pub fn renew(wire: Key, kind: u32) -> Option<Box<RemoteKey>> {
+pub fn renew(wire: Key, kind: u32) -> Option<Arc<RemoteKey>> {
     let spare = lock(SPARES.get()).keys[place(wire)].take_if(|spare| spare.0 == kind);
-    spare.and_then(|(_, mut key)| key.renew(wire).then_some(key))
+    let (_, mut key) = spare?;
+    Arc::get_mut(&mut key)?.renew(wire).then_some(key)
 }
 
 #[inline(always)]
-pub fn keep(key: Box<RemoteKey>, kind: u32) {
+pub fn keep(key: Arc<RemoteKey>, kind: u32) {
     let mut spares = lock(SPARES.get());
     let _dropped = if spares.token == Some(key.peer.our_token()) && key.is_renewable() {
         spares.keys[place(key.wire)].replace((kind, key))

@@ -15,7 +15,7 @@ use crate::hash::mix;
 use crate::os::cma;
 use crate::peer::local::Local;
 use crate::peer::stage::{KEPT_BYTES, Stage};
-use crate::span::{Span, SpanMut, covers};
+use crate::span::{Span, SpanMut};
 
 #[derive(Default)]
 pub struct Stager {
@@ -66,19 +66,18 @@ pub struct Staging<'a> {
     buffer: Span<'a>,
 }
 
-/// Whether the size suits, and the key is this process's, and covers the range.
+const _: () = assert!(tuning::STAGED_BYTES.1 <= Key::MAX_STAGED);
+
+/// Whether there is a [`Way`] to choose for so many bytes under a key of ours.
 #[inline(always)]
-pub fn suits(local: &Local, key: &Key, address: u64, len: usize) -> bool {
-    local.settings.stage
-        && local.settings.switch_points.copies_twice()
-        && (tuning::STAGED_BYTES.0..=tuning::STAGED_BYTES.1).contains(&len)
-        && len <= Key::MAX_STAGED
+pub fn suits(local: &Local, key: &Key, len: usize) -> bool {
+    local.settings.stages()
+        && (tuning::STAGED_BYTES.0..=tuning::UNSHARED_BYTES[1]).contains(&len)
         && match key.is_mappable() {
             true => local.xpmem.is_none(),
+            // A key that no path serves is refused, staged or not.
             false => local.settings.cma,
         }
-        && key.owner == local.id
-        && covers(key.start, key.len, address, len as u64)
         && !local.is_inherited()
 }
 
@@ -133,15 +132,18 @@ impl Stager {
         let stages = match (receiver.can_map, receiver.is_far) {
             (true, is_far) => is_far && is_one_way && offered.is_new(buffer),
             (false, true) if !offered.is_new(buffer) => {
-                let is_short = buffer.len() <= tuning::RESTAGED_BYTES;
-                if is_one_way && !is_short && is_stream && self.pins_cheaply(buffer) {
+                let is_unshared = buffer.len() <= tuning::UNSHARED_BYTES[usize::from(is_stream)];
+                if is_one_way && is_unshared && self.pins_cheaply(buffer) {
                     return Way::Unshared;
                 }
-                is_one_way && is_short
+                is_one_way && buffer.len() <= tuning::RESTAGED_BYTES
             }
             (false, _) => !is_left_to_kernel(),
         };
-        if stages { Way::Staged } else { Way::Plain }
+        match stages && buffer.len() <= tuning::STAGED_BYTES.1 {
+            true => Way::Staged,
+            false => Way::Plain,
+        }
     }
 
     /// Whether the kernel has lately found our buffers quick to pin, as they are on huge pages.

@@ -85,15 +85,12 @@ thread_local!(static OFFERED: Cell<u64> = const { Cell::new(0) });
 
 #[inline(always)]
 pub fn while_delivering(offer: &Offer, deliver: impl FnOnce()) {
-    OFFERED.with(|offered| {
-        offered.set(if offer.opcode == TAGGED {
-            offer.address
-        } else {
-            0
-        });
-        deliver();
-        offered.set(0);
+    OFFERED.set(match offer.opcode {
+        TAGGED => offer.address,
+        _ => 0,
     });
+    deliver();
+    OFFERED.set(0);
 }
 
 /// Whether a get from this address may say that it is done as it returns.

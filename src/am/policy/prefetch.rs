@@ -20,6 +20,8 @@ use crate::span::Span;
 pub struct Prefetcher {
     /// Where the next payload is expected. It is polled along with the slot, so both come at once.
     expected: Cell<Lines>,
+    /// The same, whatever has come in slots since.
+    next_payload: Cell<Lines>,
     /// A sender that pre-writes no payloads is so little ahead that we would take lines from it.
     reads_ahead: bool,
 }
@@ -28,6 +30,7 @@ impl Prefetcher {
     pub fn new(writing: &Writing) -> Self {
         Self {
             expected: Cell::default(),
+            next_payload: Cell::default(),
             reads_ahead: writing.prewrites_rings,
         }
     }
@@ -40,6 +43,11 @@ impl Prefetcher {
     #[inline(always)]
     pub fn expect_nothing(&self) {
         self.expected.take();
+    }
+
+    #[inline(always)]
+    pub fn expect_payload(&self) {
+        self.expected.set(self.next_payload.take());
     }
 
     /// For `len` bytes in a slot, in a conversation.
@@ -81,6 +89,7 @@ impl Prefetcher {
                 }
                 self.expected
                     .set(if is_polled { next } else { Lines::default() });
+                self.next_payload.set(self.expected.get());
             }
             Some(slot) if len <= STREAM_PREFETCH_BYTES => {
                 this.read();

@@ -33,7 +33,11 @@ fn deliver_marked(iface: &Iface<Am>, marked: u8, payload: Span) {
         },
     ) = (marked & !BUFFERED, &iface.state);
     let (backlog, is_crowded) = (&receiver.backlog, receiver.traffic.is_crowded());
-    if marked == id || !descriptors.trusts(id & !TICKETED, payload.len(), backlog, is_crowded) {
+    if marked == quirks::READY_TO_SEND && !iface.traces() {
+        rendezvous::deliver_request(iface, payload, || call_in_place(iface.handler(id), payload));
+    } else if marked == id
+        || !descriptors.trusts(id & !TICKETED, payload.len(), backlog, is_crowded)
+    {
         deliver_any(iface, marked, payload);
     } else if quirks::is_plain(id) && !iface.traces() {
         call_in_place(iface.handler(id), payload);
@@ -71,6 +75,7 @@ fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
         quirks::READY_TO_SEND => rendezvous::deliver_request(iface, payload, call),
         quirks::FETCHED | quirks::READY_TO_RECEIVE => {
             state.access.context.outgoing.add(-1);
+            state.receiver.expect_payload();
             call();
         }
         _ => call(),

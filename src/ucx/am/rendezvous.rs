@@ -8,7 +8,7 @@ use crate::cpu::copy::copy;
 use crate::peer::wire::Record;
 use crate::rma::key::Key;
 use crate::rma::staging::{self, Receiver, Way};
-use crate::span::{Span, SpanMut};
+use crate::span::{Span, SpanMut, covers};
 use crate::ucx::abi::Status;
 use crate::ucx::base::objects::{Ep, Iface};
 use crate::ucx::quirks::{self, Offer};
@@ -26,31 +26,49 @@ pub unsafe fn send_request(
     request: &[u8],
     send: impl Fn(Span) -> Result<(), Status>,
 ) -> Result<(), Status> {
-    let iface = ep.iface();
-    if let Some(Connection { sender, peer, .. }) = ep.state.connection.get()
-        && let Some((offer, place)) = quirks::find_key(request, Key::PACKED_LEN, &Key::PREFIX)
+    let context = &ep.iface().state.access.context;
+    let Some(Connection { sender, peer, .. }) = ep.state.connection.get() else {
+        return send(Span::of(request));
+    };
+    let is_stream = context.outgoing.streams_to(peer.id.token);
+    if let Some((offer, place)) = quirks::find_key(request, Key::PACKED_LEN, &Key::PREFIX)
         && let Some(mut key) = Key::peek(&request[place.clone()])
-        && let context = &iface.state.access.context
-        && staging::suits(&context.local, &key, offer.address, offer.len)
-        // SAFETY: by the contract. A key of ours covers it, so it is host memory.
-        && let buffer = unsafe { Span::new(offer.address as *const u8, offer.len) }
-        && let Some(is_far) = sender.is_far()
-        && let (can_map, is_behind) = (key.is_mappable(), context.outgoing.any())
-        && let receiver = (Receiver { is_far, can_map, is_behind })
-        && let way = (context.stager).choose(buffer, receiver, &ep.state.offered)
-        // A congested receiver is far behind.
-        && (way == Way::Unshared || way == Way::Staged && !sender.is_congested())
-        && let Some(changed) = [0; REQUEST_BYTES].get_mut(..request.len())
+        && key.owner == context.local.id
+        && covers(key.start, key.len, offer.address, offer.len as u64)
+        && request.len() <= REQUEST_BYTES
     {
-        let staging = if way == Way::Staged {
-            (context.stager).begin(&context.local.header.stage, &mut key, buffer, peer.id.token)
+        // SAFETY: by the contract. A key of ours covers it, so it is host memory.
+        let buffer = unsafe { Span::new(offer.address as *const u8, offer.len) };
+        let is_far = staging::suits(&context.local, &key, offer.len).then(|| sender.is_far());
+        let way = is_far.flatten().map_or(Way::Plain, |is_far| {
+            let receiver = Receiver {
+                is_far,
+                can_map: key.is_mappable(),
+                is_behind: context.outgoing.any(),
+            };
+            (context.stager).choose(buffer, receiver, &ep.state.offered)
+        });
+        let flags = key.flags;
+        key.flags |= if is_stream { Key::STREAMED } else { 0 };
+        key.flags |= if way == Way::Unshared {
+            Key::UNSHARED
         } else {
-            key.flags |= Key::UNSHARED;
-            None
+            0
         };
-        changed.copy_from_slice(request);
-        key.pack(&mut changed[place]);
-        return send(Span::of(changed)).map(|()| _ = staging.map(|it| it.copy(is_far)));
+        // A congested receiver is far behind.
+        let staging = (way == Way::Staged && !sender.is_congested()).then(|| {
+            (context.stager).begin(&context.local.header.stage, &mut key, buffer, peer.id.token)
+        });
+        if flags != { key.flags } {
+            let changed = &mut [0; REQUEST_BYTES][..request.len()];
+            changed.copy_from_slice(request);
+            key.pack(&mut changed[place]);
+            send(Span::of(changed))?;
+            if let Some(staging) = staging.flatten() {
+                staging.copy(is_far.flatten() == Some(true));
+            }
+            return Ok(());
+        }
     }
     send(Span::of(request))
 }

@@ -106,7 +106,8 @@ unsafe extern "C" fn pending_purge<T: Transport>(
 }
 
 extern "C" fn flush<T: Transport>(ep: &Ep<T>, flags: c_uint, notice: Option<Notice>) -> Status {
-    if flags == 0 && ep.is_unhindered() && !ep.enlisted.get() && ep.unreported.get() == Status::OK {
+    let is_idle = !ep.enlisted.get() && !ep.iface().state.has_deferred();
+    if flags == 0 && ep.is_unhindered() && is_idle && ep.unreported.get() == Status::OK {
         // All operations are done on return, and later stores must not pass them.
         fence(Release);
         return Status::OK;
@@ -122,6 +123,9 @@ extern "C" fn flush_thoroughly<T: Transport>(
 ) -> Status {
     status(|| {
         let cancels = flags & UCT_FLUSH_FLAG_CANCEL != 0;
+        if !cancels {
+            ep.iface().state.make_deferred();
+        }
         T::hurry(ep);
         if cancels {
             T::cancel(ep);
@@ -150,6 +154,7 @@ extern "C" fn flush_thoroughly<T: Transport>(
 
 extern "C" fn order<T: Transport>(ep: &Ep<T>, _flags: c_uint) -> Status {
     status(|| {
+        ep.iface().state.make_deferred();
         fence(SeqCst);
         T::fence(ep);
         Ok(())

@@ -156,6 +156,7 @@ extern "C" fn flush<T: Transport>(
         if notice.is_some() {
             return Err(Status::UNSUPPORTED);
         }
+        iface.state.make_deferred();
         fence(Release);
         let waiting = iface.waiting.borrow();
         waiting.iter().for_each(|ep| T::hurry(ep));
@@ -168,6 +169,7 @@ extern "C" fn flush<T: Transport>(
 
 extern "C" fn order<T: Transport>(iface: &Iface<T>, _flags: c_uint) -> Status {
     status(|| {
+        iface.state.make_deferred();
         fence(SeqCst);
         iface.waiting.borrow().iter().for_each(|ep| T::fence(ep));
         Ok(())
@@ -212,7 +214,8 @@ extern "C" fn event_arm<T: Transport>(iface: &Iface<T>, events: c_uint) -> Statu
         };
         // A get is part of a receive.
         let heeds_sends = events & flags::UCT_EVENT_SEND_COMP != 0 || !T::HAS_MESSAGES;
-        let may_sleep = (!heeds_sends || sends_allow())
+        let may_sleep = !iface.state.has_deferred()
+            && (!heeds_sends || sends_allow())
             && (events & flags::UCT_EVENT_RECV == 0 || iface.state.arm());
         if may_sleep { Ok(()) } else { Err(Status::BUSY) }
     })

@@ -3,6 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
@@ -20,7 +21,7 @@ use crate::ucx::plugin::Component;
 /// An unpacked `uct_rkey_t`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Rkey(*mut RemoteKey);
+pub struct Rkey(*const RemoteKey);
 
 impl Rkey {
     #[inline(always)]
@@ -31,6 +32,17 @@ impl Rkey {
         // SAFETY: UCX hands us only keys that `unpack_13` made, and has not yet released.
         Ok(unsafe { &*self.0 })
     }
+
+    /// For an operation that may outlast UCX's hold on the key.
+    #[inline(always)]
+    pub fn share(&self) -> Result<Arc<RemoteKey>, Status> {
+        self.get()?;
+        // SAFETY: as in `get`. `unpack_13` took it from an `Arc`.
+        unsafe {
+            Arc::increment_strong_count(self.0);
+            Ok(Arc::from_raw(self.0))
+        }
+    }
 }
 
 /// The other component's keys are those of windows, and last.
@@ -39,11 +51,11 @@ const fn is_for_one_message<T: Offer>() -> bool {
 }
 
 #[inline(never)]
-fn open<T: Offer>(component: Component, wire: Key) -> Result<Box<RemoteKey>, Status> {
+fn open<T: Offer>(component: Component, wire: Key) -> Result<Arc<RemoteKey>, Status> {
     let runtime = Runtime::current().ok_or(Status::UNREACHABLE)?;
     let mode = T::error_mode(component.plugin().node_with(&runtime));
     let mut key = match RemoteKey::open(&runtime.context, wire, mode) {
-        Ok(key) => Box::new(key),
+        Ok(key) => key,
         Err(malformed @ Error::Malformed(_)) => return Err(malformed.into()),
         // UCP then sends the bytes as messages. Any other status can make it abort.
         Err(_) => return Err(Status::UNREACHABLE),
@@ -55,7 +67,7 @@ fn open<T: Offer>(component: Component, wire: Key) -> Result<Box<RemoteKey>, Sta
     if component.plugin().libuct.traces() {
         key.forgo_direct();
     }
-    Ok(key)
+    Ok(Arc::new(key))
 }
 
 pub(super) unsafe extern "C" fn unpack_13<T: Offer>(
@@ -74,7 +86,7 @@ pub(super) unsafe extern "C" fn unpack_13<T: Offer>(
                 .flatten()
                 .map_or_else(|| open::<T>(component, wire), Ok)?;
             // SAFETY: UCX passes two places for the answer.
-            unsafe { (*rkey, *handle) = (Rkey(Box::into_raw(key)), ptr::null_mut()) };
+            unsafe { (*rkey, *handle) = (Rkey(Arc::into_raw(key)), ptr::null_mut()) };
             Ok(())
         },
     )
@@ -115,8 +127,8 @@ pub(super) unsafe extern "C" fn release<T: Offer>(
 ) -> Status {
     status(|| {
         rkey.get()?;
-        // SAFETY: `unpack_13` boxed it, and UCX releases it once.
-        let key = unsafe { Box::from_raw(rkey.0) };
+        // SAFETY: this is the count that `unpack_13` gave to UCX, which releases it once.
+        let key = unsafe { Arc::from_raw(rkey.0) };
         if is_for_one_message::<T>() {
             spare_keys::keep(key, T::KIND);
         }

@@ -68,6 +68,13 @@ pub trait Interface: State {
     fn poll_quickly(iface: &Iface<Self>) -> usize {
         Self::poll(iface)
     }
+    /// Whether operations are left for the next poll, which their endpoints do not know of.
+    #[inline(always)]
+    fn has_deferred(&self) -> bool {
+        false
+    }
+    /// Makes those now, and leaves their completions to their endpoints.
+    fn make_deferred(&self) {}
     /// Called every thousand polls or so.
     fn beat(&self) {}
     /// Housekeeping, some ten times a second while the interface is polled.

@@ -2,20 +2,24 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::error::Result;
 use crate::peer::remote::Peer;
 use crate::peer::wire::Address;
 use crate::rma::cooperate::{Helper, Initiator, JobTable, Outstanding};
+use crate::rma::deferred::Deferred;
 use crate::rma::relay::{Feeder, Paces};
 use crate::shm::arena::Block;
+use crate::ucx::abi::Status;
 use crate::ucx::base::objects::{Ep, State};
 use crate::ucx::base::pending::Notice;
 
 /// `SAFE` is for `xpshm_safe`.
 #[repr(C)]
 pub struct Zcopy<const SAFE: bool> {
+    pub(super) deferred: Deferred<(Rc<Ep<Self>>, Notice)>,
     pub(super) helper: Helper,
     pub(super) feeder: Feeder,
     pub(super) address: Address,
@@ -43,6 +47,23 @@ impl<const SAFE: bool> State for Zcopy<SAFE> {
 }
 
 impl<const SAFE: bool> Zcopy<SAFE> {
+    /// Makes and completes the deferred gets, and counts them. Those that callbacks add are left for later.
+    #[inline(always)]
+    pub(super) fn complete_deferred(&self) -> usize {
+        let count = self.deferred.count();
+        if count == 0 || self.deferred.expects_more() {
+            return 0;
+        }
+        for _ in 0..count {
+            match self.deferred.next(&self.helper.access) {
+                Some(((_, notice), Ok(()))) => notice.fire(Status::OK),
+                Some(((ep, notice), failure)) => ep.notify_later(notice, failure),
+                None => break,
+            }
+        }
+        count
+    }
+
     /// Does what peers have rung for, and counts it.
     #[inline(never)]
     pub(super) fn answer(&self) -> usize {
@@ -59,6 +80,11 @@ impl<const SAFE: bool> Ep<Zcopy<SAFE>> {
     pub(super) fn queue(&self, entry: Entry) {
         self.state.in_progress.borrow_mut().push_back(entry);
         self.enlist();
+    }
+
+    pub(super) fn notify_later(&self, notice: Notice, outcome: Result<()>) {
+        self.queue(Entry::Ended(outcome));
+        self.queue(Entry::Notify(notice));
     }
 
     /// Ends the jobs that can end, which frees their places in the table. Calls nobody back. Returns

@@ -6,7 +6,10 @@ use std::ffi::c_void;
 use super::state::{Entry, Zcopy};
 use crate::boundary::enter;
 use crate::cpu;
+use crate::rma::access::Access;
 use crate::rma::cooperate::{Initiator, Outstanding};
+use crate::rma::deferred;
+use crate::rma::key::Key;
 use crate::rma::many;
 use crate::rma::path::{Path, Shape};
 use crate::rma::relay::{Fetcher, Paces};
@@ -41,17 +44,30 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
 ) -> Status {
     // SAFETY: UCX lends us the buffers until the operation completes.
     let parts = unsafe { spans(iov, count).map(|part| lent::<PUTS>(part.as_ptr(), part.len())) };
+    let lone_get = (parts.clone().next())
+        .filter(|_| !PUTS && count == 1 && is_clear(ep))
+        .and_then(|local| Some((rkey.get().ok()?, Transfer { local, remote })));
+    let access = &ep.iface().state.helper.access;
+    let notice = match (lone_get, notice) {
+        (Some((key, get)), Some(notice))
+            if enter(|| deferred::suits(key, get) && !may_get_help(access, key, get.len())) =>
+        {
+            return status(|| {
+                (ep.iface().state.deferred).push(rkey.share()?, get, (ep.shared(), notice));
+                Err(Status::INPROGRESS)
+            });
+        }
+        (_, notice) => notice,
+    };
     // Without a notice, a get that is done can only say so at once.
     let may_end = PUTS
         || notice.is_none()
-        || admit(ep).is_ok() && rkey.get().is_ok_and(is_of_window)
-        || enter(|| quirks::get_may_end_at_once(remote));
-    if !PUTS
-        && count == 1
-        && let Some(local) = parts.clone().next()
+        || enter(|| quirks::get_may_end_at_once(remote))
+        || admit(ep).is_ok() && rkey.get().is_ok_and(is_of_window);
+    if let Some((key, get)) = lone_get
         && enter(
             #[inline(always)]
-            || get_at_once(ep, Transfer { local, remote }, rkey),
+            || get_at_once(access, key, get),
         )
     {
         return match notice {
@@ -73,26 +89,29 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
     })
 }
 
+/// Whether a get may take a short way.
+#[inline(always)]
+fn is_clear<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>) -> bool {
+    ep.is_unhindered() && !ep.state.fenced.get() && !ep.iface().traces()
+}
+
+#[inline(always)]
+fn may_get_help(access: &Access, key: &RemoteKey, len: usize) -> bool {
+    let path = match key.mappable {
+        Mappable::Arena(_) => Path::Arena,
+        _ => Path::Cma,
+    };
+    key.wire.flags & Key::UNSHARED == 0
+        && (Initiator::may_share(access, key, path, len)
+            || path == Path::Cma && Paces::covers(&access.context.local.settings, len))
+}
+
 /// The shortest path, for a get that nobody will help with. Returns false if it does not apply.
 #[inline(always)]
-fn get_at_once<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>, transfer: Transfer, rkey: Rkey) -> bool {
-    let access = &ep.iface().state.helper.access;
-    transfer.len() > 0
-        && ep.is_unhindered()
-        && !ep.state.fenced.get()
-        && !ep.iface().traces()
-        && rkey.get().is_ok_and(|key| {
-            let path = match key.mappable {
-                Mappable::Arena(_) => Path::Arena,
-                _ => Path::Cma,
-            };
-            let may_get_help = || {
-                Initiator::may_share(access, key, path, transfer.len())
-                    || path == Path::Cma
-                        && Paces::covers(&access.context.local.settings, transfer.len())
-            };
-            access.get_staged(key, transfer) || !may_get_help() && access.get_at_once(key, transfer)
-        })
+fn get_at_once(access: &Access, key: &RemoteKey, get: Transfer) -> bool {
+    get.len() > 0
+        && (access.get_staged(key, get)
+            || !may_get_help(access, key, get.len()) && access.get_at_once(key, get))
 }
 
 /// The parts are used until the operation completes.

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::peer::wire::Address;
 use crate::rma::access::Access;
 use crate::rma::cooperate::{Helper, Initiator, JobTable};
+use crate::rma::deferred::Deferred;
 use crate::rma::relay::{Channel, Feeder, Paces};
 use crate::rma::remote_key::{ErrorMode, Mappable, RemoteKey};
 use crate::runtime::Runtime;
@@ -86,6 +87,7 @@ impl<const SAFE: bool> Interface for Zcopy<SAFE> {
         runtime.admit_peers();
         runtime.start_heap();
         Ok(Self {
+            deferred: Deferred::default(),
             feeder: Feeder::new(Channel::after(&table).expect("it is long enough")),
             helper: Helper::new(table, Self::error_mode(node), Access::new(&runtime.context)),
             address,
@@ -100,15 +102,27 @@ impl<const SAFE: bool> Interface for Zcopy<SAFE> {
     /// Nobody wakes a sleeper to help, so it needs no arming.
     #[inline(always)]
     fn poll(iface: &Iface<Self>) -> usize {
-        match iface.state.looks_idle() {
-            true => 0,
-            false => iface.state.answer(),
+        let count = iface.state.complete_deferred();
+        match iface.state.helper.was_rung() {
+            true => count + iface.state.answer(),
+            false => count,
         }
     }
 
     #[inline(always)]
     fn looks_idle(&self) -> bool {
-        !self.helper.was_rung()
+        !self.helper.was_rung() && !self.has_deferred()
+    }
+
+    #[inline(always)]
+    fn has_deferred(&self) -> bool {
+        self.deferred.count() != 0
+    }
+
+    fn make_deferred(&self) {
+        while let Some(((ep, notice), outcome)) = self.deferred.next(&self.helper.access) {
+            ep.notify_later(notice, outcome);
+        }
     }
 
     fn tick(&self) {
@@ -205,6 +219,9 @@ impl<const SAFE: bool> Completions for Zcopy<SAFE> {
     }
 
     fn cancel(ep: &Ep<Self>) {
+        for (_, notice) in (ep.iface().state.deferred).cancel(|it| std::ptr::eq(&*it.0, ep)) {
+            ep.notify_later(notice, Err(Error::Cancelled));
+        }
         for entry in ep.state.in_progress.borrow_mut().iter_mut() {
             if let Entry::Running(job) = entry {
                 job.cancel();
