@@ -1,7 +1,8 @@
-//! What `xpshm doctor` asks of the plugin.
+//! What `xpshm doctor` and `xpshm bench` ask of the plugin.
 
 use std::sync::Arc;
 
+pub use crate::os::huge_pages::are_allowed as allows_huge_pages;
 pub use crate::peer::open::SharedBy;
 use crate::peer::wire::Record;
 use crate::report::counters::{Counter, total};

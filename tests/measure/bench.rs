@@ -117,6 +117,20 @@ fn the_collectives_take_any_number_of_ranks() {
 }
 
 #[test]
+fn buffers_go_on_huge_pages_if_asked_unless_the_node_has_none() {
+    let job = bench(Mpi::OpenMpi, "stream,alltoall", "13,3m").args(["--huge-pages", "--json"]);
+    let modes = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+    if !modes.is_ok_and(|modes| !modes.contains("[never]")) {
+        return assert_fails_with(&job.try_run(), "huge pages turned off");
+    }
+    let found = json(&job.run());
+    assert_eq!(found["huge_pages"], true);
+    for case in list(&found["cases"]) {
+        assert_eq!(case["status"], "ok", "{case}");
+    }
+}
+
+#[test]
 fn a_job_that_cannot_fit_is_skipped_before_it_starts() {
     let job = bench(Mpi::OpenMpi, "alltoall", "1g").args(["--ranks", "4096"]);
     assert_fails_with(&job.try_run(), "skipped: this needs");

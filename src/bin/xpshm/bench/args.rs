@@ -29,6 +29,9 @@ pub struct Args {
     /// How many ranks the crowd has, and how many workers the senders case has
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = job_size())]
     pub(super) crowd: usize,
+    /// Put the buffers of the MPI cases on transparent huge pages
+    #[arg(long)]
+    pub(super) huge_pages: bool,
     /// Take a few seconds: one launch, and ping-pong at four sizes unless told otherwise
     #[arg(long)]
     quick: bool,

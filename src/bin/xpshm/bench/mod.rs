@@ -34,7 +34,7 @@ use verdict::Verdict;
 
 pub fn main(args: Args) -> Result<ExitCode> {
     crate::plugin::locate()?;
-    let tools = Tools::new(args.mpi.as_deref(), args.ucx.as_deref())?;
+    let tools = Tools::new(args.mpi.as_deref(), args.ucx.as_deref(), args.huge_pages)?;
     let json_file = args.json.as_ref().and_then(Option::as_deref);
     // Better to learn of a bad path now than after the run.
     for path in json_file.into_iter().chain(args.svg.as_deref()) {
@@ -114,6 +114,7 @@ fn run(args: &Args, tools: &Tools, style: Option<Style>) -> Result<Results> {
         launches: effort.launches,
         rounds: effort.rounds,
         turn_ms: args.turn_ms,
+        huge_pages: args.huge_pages,
         env: args.env.clone(),
         versus: args.versus.clone(),
         verdict: Verdict::of(cases.iter().flat_map(CaseResult::cells)),

@@ -19,13 +19,17 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifndef HUGE_PAGES
+#define HUGE_PAGES 0
+#endif
+
 enum { MAX_WINDOW = 64, WINDOW_BYTES = 32 << 20, LINE = 64, TAG = 1, TAG_ACK = 2 };
 /* No cache keeps a message of this size from one iteration to the next. */
 enum { UNCACHED_BYTES = 32 << 20 };
 /* Enough messages for each pair of a crowd to ask for whatever a transport keeps for busy peers. */
 enum { CROWD_ROUNDS = 32 };
 enum { CROWD_NAP_NS = 50000000, LONGEST_VECTOR_RUN = 256 };
-enum { PAGE = 4096, MAPPED_BLOCK_OFFSET = 16 };
+enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MAPPED_BLOCK_OFFSET = 16 };
 static const uint64_t ODD = 0x9e3779b97f4a7c15u;
 
 static MPI_Comm players;
@@ -384,12 +388,22 @@ static void free_boxes(void) {
     block_types = NULL;
 }
 
+static unsigned char *make_huge_box(size_t bytes, int which) {
+    bytes = (MAPPED_BLOCK_OFFSET + bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+    allocated[which] = allocate(bytes + HUGE_PAGE);
+    unsigned char *start = allocated[which] + -(uintptr_t)allocated[which] % HUGE_PAGE;
+    /* malloc may give back small pages that have been touched. */
+    if (madvise(start, bytes, MADV_DONTNEED) || madvise(start, bytes, MADV_HUGEPAGE)) fail("cannot have huge pages");
+    return start + MAPPED_BLOCK_OFFSET;
+}
+
 /* A copy's speed depends on where in a page its ends lie, and malloc's choice differs between contenders. So each box
  * starts where glibc starts a block that it has mapped, unless it is malloc's choice that is timed. */
 static unsigned char *make_box(const struct operation *operation, int which) {
     /* A reduction rounds up to whole words. */
     size_t bytes = (size_t)blocks * size + 7;
     if (operation->fill == fill_arrays) return allocated[which] = allocate(bytes);
+    if (HUGE_PAGES) return make_huge_box(bytes, which);
     allocated[which] = allocate(bytes + PAGE);
     return allocated[which] + (MAPPED_BLOCK_OFFSET - (uintptr_t)allocated[which]) % PAGE;
 }

@@ -14,6 +14,7 @@ pub struct Results {
     pub launches: usize,
     pub rounds: usize,
     pub turn_ms: u64,
+    pub huge_pages: bool,
     /// What `--env` gave the plugin.
     pub env: Vec<String>,
     /// What each `--versus` changed.

@@ -47,6 +47,9 @@ fn method(results: &Results) -> String {
         results.launches * results.rounds,
         results.turn_ms,
     );
+    if results.huge_pages {
+        text += "The buffers of the MPI cases were on huge pages.\n";
+    }
     if !results.env.is_empty() {
         text += &format!("xpshm ran with {}\n", results.env.join(" "));
     }

@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
+use uct_xpshm::diagnose;
 
 use crate::programs::{self, on_path, prefix_of};
 use crate::ranks::job::private_directory;
@@ -21,6 +22,7 @@ pub struct Tools {
     /// The libucp to put in place of the MPI's own.
     pub ucx_for_mpi: Option<PathBuf>,
     pub libucp: PathBuf,
+    huge_pages: bool,
     mpi: OnceCell<Result<Mpi, String>>,
 }
 
@@ -50,7 +52,11 @@ pub enum Placement {
 }
 
 impl Tools {
-    pub fn new(mpi: Option<&Path>, ucx: Option<&Path>) -> Result<Self> {
+    pub fn new(mpi: Option<&Path>, ucx: Option<&Path>, huge_pages: bool) -> Result<Self> {
+        ensure!(
+            !huge_pages || diagnose::allows_huge_pages(),
+            "--huge-pages: this node has transparent huge pages turned off"
+        );
         let mpirun = match mpi {
             Some(named) => Some(named_mpirun(named)?),
             None => programs::mpirun(),
@@ -64,6 +70,7 @@ impl Tools {
             ucx_prefix,
             ucx_for_mpi: ucx.map(|_| libucp.clone()),
             libucp,
+            huge_pages,
             mpi: OnceCell::new(),
         })
     }
@@ -73,7 +80,9 @@ impl Tools {
         let build = || {
             let mpirun = self.mpirun.as_deref();
             let mpirun = mpirun.context("no mpirun on PATH; load an MPI, or name one with --mpi");
-            mpirun.and_then(Mpi::new).map_err(|why| format!("{why:#}"))
+            mpirun
+                .and_then(|it| Mpi::new(it, self.huge_pages))
+                .map_err(|why| format!("{why:#}"))
         };
         let mpi = self.mpi.get_or_init(build).as_ref();
         mpi.map_err(|why| Unavailable(why.clone()).into())
@@ -106,7 +115,7 @@ fn named_mpirun(named: &Path) -> Result<PathBuf> {
 }
 
 impl Mpi {
-    fn new(mpirun: &Path) -> Result<Self> {
+    fn new(mpirun: &Path, huge_pages: bool) -> Result<Self> {
         let output = Command::new(mpirun).arg("--version").output();
         let output = output.with_context(|| format!("cannot run {}", mpirun.display()))?;
         let identity = identify(&String::from_utf8_lossy(&output.stdout));
@@ -118,7 +127,7 @@ impl Mpi {
             version,
             build: private_directory()?,
         };
-        mpi.compile()?;
+        mpi.compile(huge_pages)?;
         Ok(mpi)
     }
 
@@ -140,11 +149,12 @@ impl Mpi {
         Ok(mpicc)
     }
 
-    fn compile(&self) -> Result<()> {
+    fn compile(&self, huge_pages: bool) -> Result<()> {
         let source = self.program().with_extension("c");
         fs::write(&source, SOURCE)?;
         let mut command = Command::new(self.compiler()?);
         command.args(["-O3", "-o"]).args([self.program(), source]);
+        command.args(huge_pages.then_some("-DHUGE_PAGES=1"));
         // Not every MPI's wrapper records where its library is.
         if let Some(lib) = prefix_of(&self.mpirun).map(|prefix| prefix.join("lib"))
             && lib.join("libmpi.so").exists()
