@@ -11,7 +11,6 @@ use super::backlog::Backlog;
 use super::fifo::Consumer;
 use super::format::{Envelope, Geometry, MAX_FASTBOXES, MAX_IN_RING, MAX_SMALL, Mailbox, Place};
 use super::format::{RETURNED, RINGS, STARVED, arrived};
-use super::policy::lull::Lull;
 use super::policy::polling::{Polling, members};
 use super::policy::prefetch::{self, Prefetcher};
 use super::policy::traffic::TrafficPattern;
@@ -19,6 +18,7 @@ use super::sleep::Sleeper;
 use super::{cells, ring};
 use crate::cpu::tuning::{self, BATCH_MESSAGES, DEAD_SEARCH_INTERVAL, READ_AHEAD_MESSAGES};
 use crate::peer::owner::OwnerId;
+use crate::shm::lull::Lull;
 use crate::shm::mapping::Mapping;
 use crate::span::{Span, SpanMut};
 

@@ -220,7 +220,7 @@ pub const CROWD_PEERS: usize = 16;
 pub const CROWDED_RING_BYTES: usize = 128 << 10;
 /// In a conversation, a payload of up to this size is then pre-written on any processor. (Zen 5)
 pub const CROWDED_PREWRITE_BYTES: usize = (4 << 10) + 128;
-/// And a receiver gives back its large cells' memory after so many ticks without them. (By reason)
+/// And the memory of large cells, and of the stage, goes back after so many ticks without them. (By reason)
 pub const LULL_TICKS: u64 = 2;
 /// Neighbouring fastboxes start their rounds of the cells this far apart. (Zen 3)
 pub const STRIDE_CELLS: u32 = 11;
@@ -265,7 +265,9 @@ pub const STAGED_BYTES: (usize, usize) = (16 << 10, 512 << 10);
 /// The longest where the kernel pins pages cheaply: with traffic one way, and both ways. (Zen 5)
 pub const CHEAPLY_PINNED_BYTES: [usize; 2] = [256 << 10, 112 << 10];
 /// There, a far receiver is not helped with bytes that it has had: up to here, and in a stream. (Zen 5)
-pub const UNSHARED_BYTES: [usize; 2] = [256 << 10, 1 << 20];
+pub const UNSHARED_BYTES: [usize; 2] = [224 << 10, 1 << 20];
+/// From here NumPy asks for huge pages, so pinning is timed apart. (By reason)
+pub const HUGE_ARRAY_BYTES: usize = 4 << 20;
 /// Pinning a page is dear from here: about half of what copying it takes. (Zen 5)
 pub const DEAR_PINNING_TICKS: u64 = 100;
 /// How often to look for the next piece of a staged or relayed copy before going to the buffer itself. (Zen 3)
@@ -325,6 +327,8 @@ pub const RELAY_MARGIN: f32 = 1.03;
 pub const RELAY_TRUST_SEGMENTS: (u8, u8) = (1, 4);
 /// During a get of its own, a process feeds this much more than it has been fed. (Zen 5)
 pub const RELAY_CREDIT_BYTES: usize = 192 << 10;
+/// A relayed get goes past the caches from so many times the size at which a mapped one does. (Zen 5)
+pub const RELAY_NON_TEMPORAL_FACTOR: usize = 2;
 /// A reader that is not fed has the kernel read so many pieces, and each next time so many times more. (Zen 5)
 pub const UNFED_PIECES: u8 = 4;
 

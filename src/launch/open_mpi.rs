@@ -29,7 +29,7 @@ const POLL_COUNTS: [&str; 3] = [
     "pml_ucx_progress_iterations",
     "osc_ucx_progress_iterations",
 ];
-/// For a rank that shares its core, and may be keeping its peer from it. A running peer still answers in time.
+/// For a rank that shares its core, and may be keeping its peer from it. A near peer that runs still answers in time.
 pub(super) const FEW_POLLS: (&str, &str) = ("OMPI_MCA_opal_common_ucx_progress_iterations", "32");
 const GO_FIRST: &str = "Put `xpshm run --` before mpirun.";
 const INSIST: &str = "Set OMPI_MCA_pml=ucx to use UCX all the same.";

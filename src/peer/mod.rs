@@ -3,6 +3,7 @@
 pub mod allocations;
 pub mod directory;
 pub mod header;
+pub mod holder;
 pub mod liveness;
 pub mod local;
 pub mod mailboxes;

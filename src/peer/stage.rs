@@ -4,11 +4,12 @@
 //! nobody, and writes over the oldest bytes. A reader checks afterwards that this has not happened to its
 //! own, and otherwise goes to the buffer. Positions count bytes, and never wrap.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::cpu::CACHE_LINE;
 use crate::cpu::copy::{copy, join_non_temporal};
 use crate::shm::layout::{Bytes, layout};
+use crate::shm::mapping::Mapping;
 use crate::span::{Span, SpanMut};
 use crate::sync::{Word, fence};
 
@@ -56,6 +57,18 @@ impl Stage {
         }
     }
 
+    /// As a write from `start` that goes over every copy, and gives the ring's memory back. Returns where
+    /// that ends. The stage lies in `mapping`.
+    pub fn discard(&self, start: u64, mapping: &Mapping) -> u64 {
+        let end = start + RING_BYTES as u64;
+        self.written.store(end, Release);
+        // Pairs with the fence in `read`: whoever finds zeros also sees that store.
+        fence(SeqCst);
+        let offset = (self.ring.span().address() - mapping.span().address()) as usize;
+        mapping.discard_range(offset..offset + RING_BYTES);
+        end
+    }
+
     /// Follows the owner's writing, and gives up after so many `looks` in a row that find no more. Returns
     /// whether `target` has the bytes from `start`.
     pub fn read(&self, start: u64, target: SpanMut, looks: usize) -> bool {
@@ -97,7 +110,7 @@ mod tests {
     use crate::shm::arena::Arena;
     use crate::shm::layout::Shared;
 
-    fn with_stage(work: impl FnOnce(&Stage)) {
+    fn with_stage(work: impl FnOnce(&Shared<Stage>)) {
         let block = Arena::new().unwrap().allocate(size_of::<Stage>()).unwrap();
         work(&Shared::<Stage>::at(block.mapping(), 0).unwrap());
     }
@@ -124,6 +137,23 @@ mod tests {
                     assert!(!is_whole || target == bytes);
                 }
             }
+        });
+    }
+
+    #[test]
+    fn no_copy_is_read_from_a_ring_whose_memory_has_gone_back() {
+        let (source, mut target) = (vec![7; 50_000], vec![0; 50_000]);
+        with_stage(|stage| {
+            let mut reads = |start| stage.read(start, SpanMut::of(&mut target), 1);
+            stage.write(8192, Span::of(&source), false);
+            assert!(reads(8192));
+            let end = stage.discard(58_192, stage.mapping());
+            assert!(!reads(8192));
+            let mut left = [1; 100];
+            copy(SpanMut::of(&mut left), *stage.at(8192, 100));
+            assert_eq!(left, [0; 100]);
+            stage.write(end, Span::of(&source), false);
+            assert!(reads(end) && target == source);
         });
     }
 

@@ -68,3 +68,24 @@ impl Context {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_is_several_open_offers_to_one_peer() {
+        let outgoing = Outgoing::default();
+        let offer = |reader| {
+            let is_stream = outgoing.streams_to(reader);
+            outgoing.add(1);
+            is_stream
+        };
+        assert_eq!(
+            [1, 2, 1, 1, 1, 1].map(offer),
+            [false, false, false, false, true, true]
+        );
+        outgoing.add(-5);
+        assert_eq!([1, 1].map(offer), [false, true]);
+    }
+}

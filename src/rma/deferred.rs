@@ -159,3 +159,68 @@ fn first_batch(mut stream: Vec<Transfer>) -> Vec<Transfer> {
     });
     stream
 }
+
+#[cfg(all(test, not(loom)))]
+#[allow(unsafe_code)]
+mod tests {
+    use super::*;
+    use crate::error::Error;
+    use crate::os::host::page_size;
+    use crate::rma::remote_key::ErrorMode;
+    use crate::runtime::Runtime;
+    use crate::settings::Settings;
+    use crate::span::{Buffer, SpanMut};
+
+    #[test]
+    fn a_bad_get_in_a_batch_fails_alone() {
+        const GETS: usize = 12;
+        let runtime = Runtime::start(&Settings::default()).unwrap();
+        let (context, len) = (&runtime.context, 3 * page_size());
+        let source = Vec::leak(Vec::from_iter(
+            (0..GETS * len).map(|at| (at / len + 1) as u8),
+        ));
+        let target = Vec::leak(vec![0; GETS * len]).as_mut_ptr();
+        let (access, deferred) = (Access::new(context), Deferred::default());
+        let push = |number: usize| {
+            // SAFETY: neither buffer is freed, or touched before the gets have ended.
+            let (registration, local) = unsafe {
+                let range = (source.as_ptr().add(number * len).cast_mut(), len);
+                let registration = context.registry.register(range, rights::GET).unwrap();
+                (registration, SpanMut::new(target.add(number * len), len))
+            };
+            let mut wire = registration.key(None, false);
+            wire.flags |= Key::STREAMED;
+            let key = RemoteKey::open(context, wire, ErrorMode::None).unwrap();
+            let (local, remote) = (Buffer::Get(local), wire.start);
+            deferred.push(Arc::new(key), Transfer { local, remote }, number);
+            Some(registration)
+        };
+        let mut registrations = Vec::from_iter((0..GETS).map(push));
+        registrations[1] = None;
+        let hole = (source.as_ptr().addr() + 4 * len).next_multiple_of(page_size());
+        // SAFETY: only the kernel reads that page from now on.
+        let protected = unsafe { libc::mprotect(hole as *mut _, 1, libc::PROT_NONE) };
+        assert_eq!(protected, 0);
+        assert_eq!(deferred.cancel(|&number| number == 7), [7]);
+
+        for number in (0..GETS).filter(|&number| number != 7) {
+            let expected = match number {
+                1 => Err(Error::StaleKey),
+                4 => Err(Error::Fault),
+                _ => Ok(()),
+            };
+            assert_eq!(deferred.next(&access), Some((number, expected)));
+        }
+        assert!(deferred.count() == 0 && deferred.next(&access).is_none());
+        // SAFETY: all have ended.
+        let target = unsafe { std::slice::from_raw_parts(target, GETS * len) };
+        for (number, bytes) in target.chunks(len).enumerate().filter(|it| it.0 != 4) {
+            let expected = if matches!(number, 1 | 7) {
+                0
+            } else {
+                number + 1
+            };
+            assert!(bytes.iter().all(|&byte| byte == expected as u8), "{number}");
+        }
+    }
+}

@@ -41,6 +41,8 @@ pub mod rights {
 }
 
 impl Key {
+    /// The owner advises against relaying it.
+    pub const UNRELAYED: u32 = 1 << 5;
     /// Earlier offers to the same peer are still open, so more are likely to follow.
     pub const STREAMED: u32 = 1 << 6;
     /// The owner advises against sharing the copy.

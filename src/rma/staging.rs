@@ -15,6 +15,7 @@ use crate::hash::mix;
 use crate::os::cma;
 use crate::peer::local::Local;
 use crate::peer::stage::{KEPT_BYTES, Stage};
+use crate::shm::lull::Lull;
 use crate::span::{Span, SpanMut};
 
 #[derive(Default)]
@@ -26,9 +27,16 @@ pub struct Stager {
     crossings: AtomicU8,
     /// As [`Receiver::is_behind`], at the last offer.
     was_behind: AtomicBool,
-    /// As last timed, and whether that was since the last tick.
-    was_cheap_to_pin: AtomicBool,
-    has_probed: AtomicBool,
+    /// For buffers below [`tuning::HUGE_ARRAY_BYTES`], and for the others.
+    pinning: [Pinning; 2],
+}
+
+/// Whether the kernel finds our buffers quick to pin, as they are on huge pages.
+#[derive(Default)]
+struct Pinning {
+    was_cheap: AtomicBool,
+    /// Since the last tick.
+    was_timed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -38,6 +46,7 @@ struct Progress {
     given_up: u64,
     /// The token of the peer that the last copy was for.
     reader: u64,
+    lull: Lull,
 }
 
 #[derive(Clone, Copy)]
@@ -53,8 +62,22 @@ pub struct Receiver {
 pub enum Way {
     Staged,
     Plain,
-    /// By the receiver alone: our half would have to cross to its cache.
+    /// By the kernel, which is quicker than any two copies.
+    Unrelayed,
+    /// And by the receiver alone: our half would have to cross to its cache.
     Unshared,
+}
+
+impl Way {
+    /// As flags of a key.
+    #[inline(always)]
+    pub fn advice(self) -> u32 {
+        match self {
+            Self::Staged | Self::Plain => 0,
+            Self::Unrelayed => Key::UNRELAYED,
+            Self::Unshared => Key::UNRELAYED | Key::UNSHARED,
+        }
+    }
 }
 
 /// A copy that a key promises. It is dropped if that key is not sent.
@@ -72,7 +95,7 @@ const _: () = assert!(tuning::STAGED_BYTES.1 <= Key::MAX_STAGED);
 #[inline(always)]
 pub fn suits(local: &Local, key: &Key, len: usize) -> bool {
     local.settings.stages()
-        && (tuning::STAGED_BYTES.0..=tuning::UNSHARED_BYTES[1]).contains(&len)
+        && len >= tuning::STAGED_BYTES.0
         && match key.is_mappable() {
             true => local.xpmem.is_none(),
             // A key that no path serves is refused, staged or not.
@@ -140,22 +163,23 @@ impl Stager {
             }
             (false, _) => !is_left_to_kernel(),
         };
-        match stages && buffer.len() <= tuning::STAGED_BYTES.1 {
-            true => Way::Staged,
-            false => Way::Plain,
+        match buffer.len() <= tuning::STAGED_BYTES.1 {
+            true if stages => Way::Staged,
+            false if !receiver.can_map && self.pins_cheaply(buffer) => Way::Unrelayed,
+            _ => Way::Plain,
         }
     }
 
-    /// Whether the kernel has lately found our buffers quick to pin, as they are on huge pages.
     #[inline(always)]
     fn pins_cheaply(&self, buffer: Span) -> bool {
-        if !self.has_probed.load(Relaxed) {
-            self.has_probed.store(true, Relaxed);
+        let pinning = &self.pinning[usize::from(buffer.len() >= tuning::HUGE_ARRAY_BYTES)];
+        if !pinning.was_timed.load(Relaxed) {
+            pinning.was_timed.store(true, Relaxed);
             let is_cheap =
                 cma::pinning_ticks(buffer).is_ok_and(|it| it < tuning::DEAR_PINNING_TICKS);
-            self.was_cheap_to_pin.store(is_cheap, Relaxed);
+            pinning.was_cheap.store(is_cheap, Relaxed);
         }
-        self.was_cheap_to_pin.load(Relaxed)
+        pinning.was_cheap.load(Relaxed)
     }
 
     /// A peer has offered us so many bytes, perhaps while an offer of ours was open.
@@ -170,10 +194,27 @@ impl Stager {
 
     /// Call it now and then.
     pub fn tick(&self) {
-        self.has_probed.store(false, Relaxed);
+        (self.pinning.iter()).for_each(|it| it.was_timed.store(false, Relaxed));
         // A receiver may be busy, or dead, or have had the bytes sent another way.
         if let Ok(mut progress) = self.progress.try_lock() {
             progress.given_up = progress.written;
+        }
+    }
+
+    /// On a full node, call it after each tick. It gives back the memory of a stage that is not in use.
+    pub fn rest(&self, Local { header, .. }: &Local) {
+        if let Ok(mut progress) = self.progress.try_lock() {
+            let Progress {
+                written,
+                given_up,
+                lull,
+                ..
+            } = &mut *progress;
+            lull.tick(|| {
+                *written = header.stage.discard(*written, header.mapping());
+                *given_up = *written;
+                true
+            });
         }
     }
 }
@@ -183,6 +224,7 @@ impl Staging<'_> {
     pub fn copy(mut self, non_temporal: bool) {
         self.progress.written = self.start + self.buffer.len() as u64;
         self.progress.reader = self.reader;
+        self.progress.lull.note_use();
         self.stage.write(self.start, self.buffer, non_temporal);
     }
 }
@@ -245,6 +287,13 @@ mod tests {
         assert_eq!([2, 3, 4].map(stages_for), [true, true, false]);
     }
 
+    fn assume_pinning(stager: &Stager, is_cheap: bool) {
+        for pinning in &stager.pinning {
+            pinning.was_timed.store(true, Relaxed);
+            pinning.was_cheap.store(is_cheap, Relaxed);
+        }
+    }
+
     fn far(can_map: bool) -> Receiver {
         Receiver {
             is_far: true,
@@ -264,9 +313,9 @@ mod tests {
         let pays = |kib: usize| {
             stager.choose(Span::of(&bytes[..kib << 10]), near, &offered) == Way::Staged
         };
-        stager.has_probed.store(true, Relaxed);
+        assume_pinning(&stager, false);
         assert_eq!([64, 200, 512].map(pays), [true; 3]);
-        stager.was_cheap_to_pin.store(true, Relaxed);
+        assume_pinning(&stager, true);
         assert_eq!([64, 200, 512].map(pays), [true, true, false]);
         stager.note_fetch(1, true);
         assert_eq!([64, 200, 512].map(pays), [true, false, false]);
@@ -275,7 +324,7 @@ mod tests {
     #[test]
     fn known_bytes_go_afar_only_if_they_are_few_and_go_one_way() {
         let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 18]);
-        stager.has_probed.store(true, Relaxed);
+        assume_pinning(&stager, false);
         let pays =
             |len| stager.choose(Span::of(&bytes[..len]), far(false), &offered) == Way::Staged;
         assert_eq!([1 << 18, 1 << 18, 1 << 16].map(pays), [true, false, true]);
@@ -284,12 +333,35 @@ mod tests {
     }
 
     #[test]
-    fn a_stream_of_known_bytes_that_are_cheap_to_pin_is_left_to_a_far_receiver_alone() {
-        let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 17]);
-        stager.has_probed.store(true, Relaxed);
-        stager.was_cheap_to_pin.store(true, Relaxed);
+    fn known_bytes_that_are_cheap_to_pin_are_left_to_a_far_receiver_alone() {
+        let bytes = vec![0; 2 << 20];
+        let second_way = |is_behind, kib: usize| {
+            let (stager, offered) = (Stager::default(), Offered::default());
+            let receiver = Receiver {
+                is_behind,
+                ..far(false)
+            };
+            assume_pinning(&stager, true);
+            [(); 2].map(|()| stager.choose(Span::of(&bytes[..kib << 10]), receiver, &offered))[1]
+        };
+        use Way::{Plain, Unrelayed, Unshared};
+        let sizes = [24, 128, 512, 1024, 2048];
+        assert_eq!(
+            sizes.map(|kib| second_way(false, kib)),
+            [Unshared, Unshared, Plain, Unrelayed, Unrelayed]
+        );
+        assert_eq!(
+            sizes.map(|kib| second_way(true, kib)),
+            [Unshared, Unshared, Unshared, Unshared, Unrelayed]
+        );
+    }
+
+    #[test]
+    fn a_buffer_that_outgrows_the_stage_and_is_dear_to_pin_gets_no_advice() {
+        let (stager, offered, bytes) = (Stager::default(), Offered::default(), vec![0; 1 << 20]);
+        assume_pinning(&stager, false);
         let ways = [(); 2].map(|()| stager.choose(Span::of(&bytes), far(false), &offered));
-        assert_eq!(ways, [Way::Staged, Way::Unshared]);
+        assert_eq!(ways, [Way::Plain; 2]);
     }
 
     #[test]

@@ -4,6 +4,7 @@
 pub mod arena;
 mod free_list;
 pub mod layout;
+pub mod lull;
 pub mod mapping;
 pub mod segment;
 pub mod store;

@@ -9,6 +9,7 @@ const UCT: &[&str] = &[
     "uct_side.c",
     "uct_messages.c",
     "uct_memory.c",
+    "uct_deferred.c",
     "uct_faults.c",
 ];
 const UCP: &[&str] = &[
@@ -16,6 +17,7 @@ const UCP: &[&str] = &[
     "ucp_traffic.c",
     "ucp_packed.c",
     "ucp_relay.c",
+    "ucp_streams.c",
     "ucp_faults.c",
     "ucp_xpmem.c",
     "ucp_soak.c",

@@ -9,7 +9,6 @@ mod distance;
 pub mod huge_ring;
 pub mod leasing;
 pub mod lines;
-pub mod lull;
 mod poll_delay;
 pub mod polling;
 pub mod prefetch;

@@ -88,7 +88,7 @@ impl Polling {
             let scans_all = hot == open || open.count_ones() <= SCANNED_FASTBOXES;
             return Focus {
                 watched: None,
-                scanned: open,
+                scanned: if scans_all { open } else { 0 },
                 quick_polls: if scans_all { u32::MAX } else { 0 },
             };
         }

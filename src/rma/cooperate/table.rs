@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::chunking::Chunking;
 use super::claim::Front;
 use crate::error::{Error, Result};
+use crate::peer::holder::Holder;
 use crate::peer::owner::OwnerId;
 use crate::rma::key::Key;
 use crate::shm::layout::{Shared, layout, load_record, store_record};
@@ -32,8 +33,7 @@ pub struct Description {
 // Words that different processes write are two cache lines apart, as CPUs fetch lines in pairs.
 layout! {
     pub struct Job: 256 bytes {
-        /// The initiator's [`OwnerId`], or 0.
-        owner: Word,
+        initiator: Holder,
         _apart: [Word; 15],
         pub(super) claim: Word,
         description: [Word; size_of::<Description>() / 8],
@@ -80,13 +80,8 @@ impl JobTable {
 
     /// Takes a free place, trying `first` first. Its last job is finished, so it is closed to help.
     pub(super) fn reserve(&self, first: usize, us: OwnerId) -> Option<usize> {
-        (0..JOBS).map(|step| (first + step) % JOBS).find(|&place| {
-            // Pairs with the release in `vacate`.
-            (self.jobs[place]
-                .owner
-                .compare_exchange(0, us.0, Acquire, Relaxed))
-            .is_ok()
-        })
+        let mut places = (0..JOBS).map(|step| (first + step) % JOBS);
+        places.find(|&place| self.jobs[place].initiator.take(us))
     }
 
     /// Posts a job in a reserved place, with its first `claimed` units the initiator's.
@@ -112,12 +107,7 @@ impl JobTable {
     /// Frees the places of initiators that died. Only the helper calls this, and it holds no chunk.
     pub(super) fn sweep(&self, own_token: u64) {
         for job in &self.jobs {
-            let holder = job.owner.load(Relaxed);
-            // The second look is for an initiator that finished, and exited, since the first.
-            if holder != 0
-                && OwnerId(holder).has_exited(own_token)
-                && job.owner.load(Relaxed) == holder
-            {
+            if job.initiator.dead(own_token).is_some() {
                 job.claim.store(0, Relaxed);
                 job.vacate();
             }
@@ -127,11 +117,11 @@ impl JobTable {
 
 impl Job {
     fn is_taken(&self) -> bool {
-        self.owner.load(Relaxed) != 0
+        self.initiator.get().is_some()
     }
 
     pub(super) fn vacate(&self) {
-        self.owner.store(0, Release);
+        self.initiator.free();
     }
 
     /// Stable only while the caller holds a chunk of the job.

@@ -1,15 +1,15 @@
 //! The ring through which one interface feeds one reader at a time. It follows that interface's job table.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::protocol::{self, SLOTS};
 use crate::cpu::CACHE_LINE;
+use crate::peer::holder::Holder;
 use crate::peer::owner::OwnerId;
 use crate::rma::cooperate::JobTable;
-use crate::shm::layout::{Bytes, Shared, layout};
+use crate::shm::layout::{Bytes, Shared, layout, load_record};
 use crate::span::SpanMut;
 use crate::sync::Word;
 
@@ -37,8 +37,7 @@ impl Segment {
 
 layout! {
     pub struct Channel: (384 + SLOTS as usize * SLOT_BYTES) bytes {
-        /// Its [`OwnerId`], or 0.
-        reader: Word,
+        reader: Holder,
         pub(super) segment: [Word; size_of::<Segment>() / 8],
         _apart: [Word; 12],
         pub(super) wish: Word,
@@ -64,9 +63,7 @@ impl Channel {
     }
 
     pub(super) fn lease(&self, us: OwnerId) -> Option<Lease<'_>> {
-        // Pairs with the release at the end of the last lease.
-        let swapped = self.reader.compare_exchange(0, us.0, Acquire, Relaxed);
-        swapped.ok().map(|_| Lease { channel: self, us })
+        self.reader.take(us).then(|| Lease { channel: self, us })
     }
 
     /// Where a piece of `len` bytes lies.
@@ -77,14 +74,9 @@ impl Channel {
 
     /// Ends the lease of a reader that died. Only the feeder calls this.
     pub(super) fn sweep(&self, own_token: u64) {
-        let reader = self.reader.load(Relaxed);
-        // The second look is for a reader that finished, and exited, since the first.
-        if reader != 0
-            && OwnerId(reader).has_exited(own_token)
-            && self.reader.load(Relaxed) == reader
-        {
+        if let Some(reader) = self.reader.dead(own_token) {
             protocol::withdraw(&self.wish);
-            let _ = self.reader.compare_exchange(reader, 0, Release, Relaxed);
+            self.reader.free_from(reader);
         }
     }
 }
@@ -92,12 +84,17 @@ impl Channel {
 impl Lease<'_> {
     /// False once we have been taken for dead.
     pub fn is_held(&self) -> bool {
-        self.channel.reader.load(Relaxed) == self.us.0
+        self.channel.reader.get() == Some(self.us)
+    }
+
+    /// Whether what was fed was this segment. A reader that was taken for dead may have described its own at the same time.
+    pub fn was_for(&self, segment: Segment) -> bool {
+        self.is_held() && load_record::<Segment>(&self.channel.segment) == segment
     }
 }
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        let _ = (self.channel.reader).compare_exchange(self.us.0, 0, Release, Relaxed);
+        self.channel.reader.free_from(self.us);
     }
 }

@@ -6,7 +6,7 @@ use super::channel::{Channel, Lease, PIECE_BYTES, Segment};
 use super::feeder::Feeder;
 use super::pace::{Pace, Work};
 use super::protocol::{LOST, Reading};
-use crate::cpu::copy::try_copy;
+use crate::cpu::copy::try_transfer;
 use crate::cpu::{self, tuning};
 use crate::error::{Error, Result};
 use crate::os::guard::Cover;
@@ -14,7 +14,7 @@ use crate::report::counters::Counter;
 use crate::rma::access::Access;
 use crate::rma::cooperate::JobTable;
 use crate::rma::remote_key::RemoteKey;
-use crate::shm::layout::{Shared, load_record, store_record};
+use crate::shm::layout::{Shared, store_record};
 use crate::span::{Buffer, SpanMut, Transfer};
 use crate::sync::fence;
 
@@ -31,40 +31,46 @@ pub struct Fetcher<'a> {
 }
 
 impl Fetcher<'_> {
-    /// Fetches the start of a range that the key covers, for as long as the ring pays. The caller gets the
-    /// rest, and so meets any error again.
-    pub fn fetch(&self, pace: &Pace, target: SpanMut, remote: u64) -> Work {
-        let mut all = Work::default();
+    /// Fetches the start of a range that the key covers, for as long as the ring pays, and returns its length.
+    /// The caller gets the rest, and so meets any error again.
+    pub fn fetch(&self, pace: &Pace, target: SpanMut, remote: u64) -> usize {
         // A forked child would feed its parent's reader from its own old copy of memory.
         let is_usable = self.table.is_open() && !self.access.context.local.is_inherited();
         let channel = Channel::after(self.table).filter(|_| is_usable);
         let Some(lease) = channel.as_ref().and_then(|it| it.lease(self.key.peer.us)) else {
-            return all;
+            return 0;
         };
-        while all.fetched() < target.len() {
+        let (counters, mut done) = (&self.access.counters, 0);
+        while done < target.len() {
             // Even segments, so that none is too short to judge by.
-            let (done, left) = (all.fetched(), target.len() - all.fetched());
+            let left = target.len() - done;
             let len = left.div_ceil(left.div_ceil(pace.segment_bytes()));
             let part = target.part(done, len.next_multiple_of(PIECE_BYTES).min(left));
-            let (ticks, work) =
-                cpu::ticks_of(|| self.fetch_segment(&lease, part, remote + done as u64));
+            let (ticks, work) = cpu::ticks_of(|| {
+                self.fetch_segment(&lease, part, remote + done as u64, target.len())
+            });
             let Ok(work) = work else {
                 break;
             };
-            all.by_kernel += work.by_kernel;
-            all.out_of_ring += work.out_of_ring;
-            if !pace.note_relayed(Work { ticks, ..work }) {
+            done += part.len();
+            counters.add(Counter::Cma, work.by_kernel);
+            counters.add(Counter::Queue, work.out_of_ring);
+            counters.add(Counter::Staged, work.out_of_ring);
+            if !pace.note_relayed(ticks, work) {
                 break;
             }
         }
-        let counters = &self.access.counters;
-        counters.add(Counter::Cma, all.by_kernel);
-        counters.add(Counter::Queue, all.out_of_ring);
-        counters.add(Counter::Staged, all.out_of_ring);
-        all
+        done
     }
 
-    fn fetch_segment(&self, lease: &Lease, target: SpanMut, remote: u64) -> Result<Work> {
+    /// One part of a get of `total` bytes.
+    fn fetch_segment(
+        &self,
+        lease: &Lease,
+        target: SpanMut,
+        remote: u64,
+        total: usize,
+    ) -> Result<Work> {
         let (key, channel) = (self.key, lease.channel);
         key.is_valid()?;
         lease.is_held().then_some(()).ok_or(LOST)?;
@@ -88,7 +94,8 @@ impl Fetcher<'_> {
             if let Some(piece) = reading.first_ready() {
                 let range = segment.bytes(piece..piece + 1);
                 let place = channel.place(segment, piece, range.len());
-                try_copy(target.part(range.start, range.len()), *place)?;
+                let local = Buffer::Get(target.part(range.start, range.len()));
+                try_transfer(local, place, total / tuning::RELAY_NON_TEMPORAL_FACTOR)?;
                 reading.take_first()?;
                 work.out_of_ring += range.len();
                 (looks, stride) = (0, tuning::UNFED_PIECES);
@@ -108,9 +115,7 @@ impl Fetcher<'_> {
         // The ring of an interface that has closed turns to zeros.
         fence(Acquire);
         self.table.is_open().then_some(()).ok_or(Error::PeerGone)?;
-        // A reader that was taken for dead may have described its segment at the same time as the next.
-        let was_ours = lease.is_held() && load_record::<Segment>(&channel.segment) == segment;
-        was_ours.then_some(()).ok_or(LOST)?;
+        lease.was_for(segment).then_some(()).ok_or(LOST)?;
         key.is_valid().map(|()| work)
     }
 }

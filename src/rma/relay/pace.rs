@@ -10,22 +10,16 @@ use crate::cpu::tuning::{
     RELAY_MARGIN, RELAY_SEGMENT_BYTES, RELAY_TRUST_SEGMENTS, RelaySchedule, STAGED_BYTES,
     TIMED_GETS,
 };
+use crate::rma::key::Key;
 use crate::settings::Settings;
 
-/// What a segment took, and what was copied in that time.
+/// The bytes that were copied during a segment.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Work {
-    pub ticks: u64,
     pub by_kernel: usize,
     pub out_of_ring: usize,
     /// For a reader of our own.
     pub into_ring: usize,
-}
-
-impl Work {
-    pub fn fetched(self) -> usize {
-        self.by_kernel + self.out_of_ring
-    }
 }
 
 /// An endpoint's, for each power of two. The last takes all longer gets.
@@ -34,8 +28,8 @@ pub struct Paces(OnceCell<Box<[Pace; 8]>>);
 
 impl Paces {
     /// `None` for a get that is never relayed.
-    pub fn of(&self, settings: &Settings, len: usize) -> Option<&Pace> {
-        Self::covers(settings, len).then(|| {
+    pub fn of(&self, settings: &Settings, key: &Key, len: usize) -> Option<&Pace> {
+        Self::covers(settings, key, len).then(|| {
             let least = STAGED_BYTES.1;
             let new = || Box::new(std::array::from_fn(|power| Pace::new(least << power)));
             let paces = self.0.get_or_init(new);
@@ -44,8 +38,11 @@ impl Paces {
     }
 
     #[inline(always)]
-    pub fn covers(settings: &Settings, len: usize) -> bool {
-        len > STAGED_BYTES.1 && len >= settings.smallest_shared_copy() && settings.relays()
+    pub fn covers(settings: &Settings, key: &Key, len: usize) -> bool {
+        len > STAGED_BYTES.1
+            && len >= settings.smallest_shared_copy()
+            && key.flags & Key::UNRELAYED == 0
+            && settings.relays()
     }
 }
 
@@ -96,13 +93,13 @@ impl Pace {
     }
 
     /// Returns whether to go on with the ring.
-    pub fn note_relayed(&self, work: Work) -> bool {
+    pub fn note_relayed(&self, ticks: u64, work: Work) -> bool {
         // The lowest, since any may meet page faults, or an interrupt.
         let cost = (self.kernel_costs.get().into_iter()).fold(f32::INFINITY, f32::min);
         // Two ends share a relayed byte, as they would share the kernel's copy if one were idle.
         let bytes = work.by_kernel + (work.out_of_ring + work.into_ring) / 2;
         let (trust, (at_trial, most)) = (self.trust.get(), RELAY_TRUST_SEGMENTS);
-        if work.ticks as f32 * RELAY_MARGIN < cost * bytes as f32 {
+        if ticks as f32 * RELAY_MARGIN < cost * bytes as f32 {
             self.trust.set((trust + 1).min(most));
             if trust == most {
                 self.rests.set(0);

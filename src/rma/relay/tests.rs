@@ -1,7 +1,10 @@
 //! Seeded interleavings of the protocol, whole gets within one process, and the choice of a way.
 #![allow(unsafe_code)]
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
+
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
 
 use super::channel::{Channel, PIECE_BYTES, Segment};
 use super::pace::{Pace, Work};
@@ -10,6 +13,7 @@ use super::{Feeder, Fetcher};
 use crate::cpu::tuning::{RELAY_TRUST_SEGMENTS, SwitchPoints, TIMED_GETS};
 use crate::os::host::page_size;
 use crate::peer::owner::OwnerId;
+use crate::report::counters::{Counter, total};
 use crate::rma::access::Access;
 use crate::rma::context::Context;
 use crate::rma::cooperate::JobTable;
@@ -21,10 +25,10 @@ use crate::settings::Settings;
 use crate::shm::arena::Block;
 use crate::shm::layout::{Shared, store_record};
 use crate::span::SpanMut;
-use crate::sync::Word;
+use crate::sync::{Word, lock};
 
 const MIB: usize = 1 << 20;
-const SOURCE_BYTES: usize = 18 * MIB;
+const SOURCE_BYTES: usize = 34 * MIB;
 
 /// The process's own runtime has the settings of whichever test came first.
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
@@ -153,7 +157,7 @@ impl Rig {
     }
 
     /// With a ring that has won all trust, so that its segments are the longest.
-    fn fetch(&self, own_feeder: &Feeder, target: SpanMut, offset: usize) -> Work {
+    fn fetch(&self, own_feeder: &Feeder, target: SpanMut, offset: usize) -> usize {
         let fetcher = Fetcher {
             access: &Access::new(&RUNTIME.context),
             own_feeder,
@@ -162,17 +166,20 @@ impl Rig {
         };
         let pace = Pace::new(target.len());
         (0..TIMED_GETS).for_each(|_| pace.note_unrelayed(u64::MAX, 1));
-        (0..RELAY_TRUST_SEGMENTS.1).for_each(|_| _ = pace.note_relayed(one_way(1)));
+        (0..RELAY_TRUST_SEGMENTS.1).for_each(|_| _ = pace.note_relayed(1, ONE_WAY));
         fetcher.fetch(&pace, target, self.key.wire.start + offset as u64)
     }
 
     /// Checks what has arrived, and counts it and the ring's share.
     fn get(&self, own_feeder: &Feeder, offset: usize, len: usize) -> (usize, usize) {
-        let mut target = vec![0; len + 1];
-        let work = self.fetch(own_feeder, SpanMut::of(&mut target[..len]), offset);
-        assert!(target[..work.fetched()] == self.source[offset..][..work.fetched()]);
+        static COUNTING: Mutex<()> = Mutex::new(());
+        let (_alone, mut target) = (lock(&COUNTING), vec![0; len + 1]);
+        let before = total(Counter::Staged);
+        let fetched = self.fetch(own_feeder, SpanMut::of(&mut target[..len]), offset);
+        let relayed = (total(Counter::Staged) - before) as usize;
+        assert!(target[..fetched] == self.source[offset..][..fetched]);
         assert_eq!(target[len], 0);
-        (work.fetched(), work.out_of_ring)
+        (fetched, relayed)
     }
 }
 
@@ -180,7 +187,7 @@ impl Rig {
 fn a_get_of_any_length_and_alignment_arrives_with_or_without_a_feeder() {
     let (rig, mut random) = (Rig::new(rights::GET), fastrand::Rng::with_seed(2));
     let other = End::new(&RUNTIME.context);
-    let edges = [MIB - 1, MIB, MIB + 1, 8 * MIB, 8 * MIB + 1, 17 * MIB + 5];
+    let edges = [MIB - 1, MIB, MIB + 1, 8 * MIB, 8 * MIB + 1, 33 * MIB + 5];
     for len in Vec::from_iter((0..20).map(|_| random.usize(MIB / 2..3 * MIB)).chain(edges)) {
         let offset = random.usize(..5000);
         assert_eq!(rig.get(&rig.owner.feeder, offset, len), (len, len));
@@ -223,9 +230,9 @@ fn a_bad_page_at_either_end_ends_the_relay() {
         // SAFETY: the page is within a buffer that only the get touches meanwhile.
         let protect = |access| unsafe { libc::mprotect(page as *mut _, 1, access) };
         assert_eq!(protect(libc::PROT_NONE), 0);
-        let work = rig.fetch(&rig.owner.feeder, target, 0);
+        let fetched = rig.fetch(&rig.owner.feeder, target, 0);
         assert_eq!(protect(libc::PROT_READ | libc::PROT_WRITE), 0);
-        assert_eq!(work.fetched(), 0);
+        assert_eq!(fetched, 0);
     }
     assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (MIB, MIB));
 }
@@ -261,13 +268,48 @@ fn nothing_counts_that_came_through_a_closed_ring_or_one_in_use() {
     assert_eq!(rig.get(&rig.owner.feeder, 0, MIB), (0, 0));
 }
 
-/// The numbers of the gets that are relayed, of 2,000. The kernel takes 100 ticks for a byte.
-fn relayed(len: usize, work_of: impl Fn(u64) -> Work) -> Vec<u64> {
+#[test]
+fn nothing_counts_after_another_reader_has_had_the_ring_or_described_a_segment() {
+    let rig = Rig::new(rights::GET);
+    let (channel, ours) = (rig.channel(), rig.first_segment());
+    let lease = channel.lease(OwnerId(OwnerId::new_token())).unwrap();
+    store_record(&channel.segment, &Segment { len: 1, ..ours });
+    assert!(!lease.was_for(ours));
+    store_record(&channel.segment, &ours);
+    assert!(lease.was_for(ours));
+    rig.owner.feeder.tidy(&RUNTIME.context);
+    assert!(!lease.was_for(ours));
+}
+
+#[test]
+fn a_forked_child_relays_nothing() {
+    let (rig, mut target) = (Rig::new(rights::GET), vec![0; MIB]);
+    // SAFETY: the child takes no lock that it has inherited, and runs no destructor.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Child => {
+            let fetched = rig.fetch(&rig.owner.feeder, SpanMut::of(&mut target), 0);
+            // SAFETY: it takes no pointer.
+            unsafe { libc::_exit((fetched != 0).into()) }
+        }
+        ForkResult::Parent { child } => {
+            assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+        }
+    }
+}
+
+const ONE_WAY: Work = Work {
+    by_kernel: 0,
+    out_of_ring: MIB,
+    into_ring: 0,
+};
+
+/// The numbers of the gets that are relayed, of 2,000, given each one's ticks for a byte. The kernel takes 100.
+fn relayed(len: usize, work: Work, cost_of: impl Fn(u64) -> u64) -> Vec<u64> {
     let pace = Pace::new(len);
     let is_relayed = |&number: &u64| {
         let relays = pace.begin();
         match relays {
-            true => _ = pace.note_relayed(work_of(number)),
+            true => _ = pace.note_relayed(cost_of(number) * MIB as u64, work),
             false => pace.note_unrelayed(100 * len as u64, len),
         }
         relays
@@ -275,36 +317,28 @@ fn relayed(len: usize, work_of: impl Fn(u64) -> Work) -> Vec<u64> {
     (0..2000).filter(is_relayed).collect()
 }
 
-fn one_way(ticks_a_byte: u64) -> Work {
-    Work {
-        ticks: ticks_a_byte * MIB as u64,
-        out_of_ring: MIB,
-        ..Work::default()
-    }
-}
-
 #[test]
 fn a_ring_that_wins_is_kept_between_timings_of_the_kernel() {
     let both_ways = Work {
         into_ring: MIB,
-        ..one_way(90)
+        ..ONE_WAY
     };
     let most = Vec::from_iter((0..2000).filter(|number| number % 512 >= 16));
-    assert_eq!(relayed(MIB, |_| both_ways), most);
-    let sometimes_slow = |number| one_way(if number % 5 == 1 { 900 } else { 45 });
-    assert_eq!(relayed(MIB, sometimes_slow), most);
-    assert_eq!(relayed(16 * MIB, |_| one_way(45))[0], 3);
+    assert_eq!(relayed(MIB, both_ways, |_| 90), most);
+    let sometimes_slow = |number| if number % 5 == 1 { 900 } else { 45 };
+    assert_eq!(relayed(MIB, ONE_WAY, sometimes_slow), most);
+    assert_eq!(relayed(16 * MIB, ONE_WAY, |_| 45)[0], 3);
 }
 
 #[test]
 fn a_ring_that_loses_is_tried_ever_less_and_at_round_numbers() {
     assert_eq!(
-        relayed(MIB, |_| one_way(55)),
+        relayed(MIB, ONE_WAY, |_| 55),
         [
             16, 17, 18, 32, 33, 128, 129, 528, 529, 1040, 1041, 1552, 1553
         ]
     );
-    let loses_from = |first| relayed(MIB, move |it| one_way(if it < first { 45 } else { 55 }));
+    let loses_from = |first| relayed(MIB, ONE_WAY, move |it| if it < first { 45 } else { 55 });
     for first in [70, 81] {
         let expected =
             (16..=first + u64::from(RELAY_TRUST_SEGMENTS.1)).chain([96, 97, 128, 129, 528]);

@@ -49,12 +49,7 @@ pub unsafe fn send_request(
             (context.stager).choose(buffer, receiver, &ep.state.offered)
         });
         let flags = key.flags;
-        key.flags |= if is_stream { Key::STREAMED } else { 0 };
-        key.flags |= if way == Way::Unshared {
-            Key::UNSHARED
-        } else {
-            0
-        };
+        key.flags |= way.advice() | if is_stream { Key::STREAMED } else { 0 };
         // A congested receiver is far behind.
         let staging = (way == Way::Staged && !sender.is_congested()).then(|| {
             (context.stager).begin(&context.local.header.stage, &mut key, buffer, peer.id.token)

@@ -184,8 +184,12 @@ impl Interface for Am {
     fn tick(&self) {
         self.receiver.tick();
         self.descriptors.shrink();
-        self.access.context.outgoing.forget();
-        self.access.context.stager.tick();
+        let context = &self.access.context;
+        context.outgoing.forget();
+        context.stager.tick();
+        if self.receiver.traffic.is_crowded() && !context.local.is_inherited() {
+            context.stager.rest(&context.local);
+        }
         self.access.tidy();
     }
 

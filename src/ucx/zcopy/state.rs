@@ -64,6 +64,13 @@ impl<const SAFE: bool> Zcopy<SAFE> {
         count
     }
 
+    /// Makes them, and leaves their completions to their endpoints.
+    pub(super) fn hand_over_deferred(&self) {
+        while let Some(((ep, notice), outcome)) = self.deferred.next(&self.helper.access) {
+            ep.notify_later(notice, outcome);
+        }
+    }
+
     /// Does what peers have rung for, and counts it.
     #[inline(never)]
     pub(super) fn answer(&self) -> usize {

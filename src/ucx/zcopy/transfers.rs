@@ -9,7 +9,6 @@ use crate::cpu;
 use crate::rma::access::Access;
 use crate::rma::cooperate::{Initiator, Outstanding};
 use crate::rma::deferred;
-use crate::rma::key::Key;
 use crate::rma::many;
 use crate::rma::path::{Path, Shape};
 use crate::rma::relay::{Fetcher, Paces};
@@ -31,6 +30,8 @@ fn is_of_window(key: &RemoteKey) -> bool {
 
 fn admit<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>) -> Result<(), Status> {
     ep.is_next()?;
+    // As in UCX's cma, a put does not overtake a get.
+    ep.iface().state.hand_over_deferred();
     ep.is_past_fence().then_some(()).ok_or(Status::NO_RESOURCE)
 }
 
@@ -101,9 +102,8 @@ fn may_get_help(access: &Access, key: &RemoteKey, len: usize) -> bool {
         Mappable::Arena(_) => Path::Arena,
         _ => Path::Cma,
     };
-    key.wire.flags & Key::UNSHARED == 0
-        && (Initiator::may_share(access, key, path, len)
-            || path == Path::Cma && Paces::covers(&access.context.local.settings, len))
+    Initiator::may_share(access, key, path, len)
+        || path == Path::Cma && Paces::covers(&access.context.local.settings, &key.wire, len)
 }
 
 /// The shortest path, for a get that nobody will help with. Returns false if it does not apply.
@@ -191,7 +191,7 @@ fn copy<const SAFE: bool>(
     let (Path::Cma, Buffer::Get(target), Some(pace)) = (
         path,
         transfer.local,
-        (ep.state.paces).of(&access.context.local.settings, transfer.len()),
+        (ep.state.paces).of(&access.context.local.settings, &key.wire, transfer.len()),
     ) else {
         return unrelayed(transfer).map(|(_, job)| job);
     };
@@ -204,7 +204,7 @@ fn copy<const SAFE: bool>(
             key,
             table,
         };
-        return match fetcher.fetch(pace, target, transfer.remote).fetched() {
+        return match fetcher.fetch(pace, target, transfer.remote) {
             done if done == target.len() => Ok(None),
             done => unrelayed(transfer.part(done, target.len() - done)).map(|(_, job)| job),
         };

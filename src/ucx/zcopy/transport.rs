@@ -120,9 +120,7 @@ impl<const SAFE: bool> Interface for Zcopy<SAFE> {
     }
 
     fn make_deferred(&self) {
-        while let Some(((ep, notice), outcome)) = self.deferred.next(&self.helper.access) {
-            ep.notify_later(notice, outcome);
-        }
+        self.hand_over_deferred();
     }
 
     fn tick(&self) {
