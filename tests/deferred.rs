@@ -15,6 +15,7 @@ fn nothing_overtakes_a_deferred_get_and_a_cancelled_one_writes_nothing() {
         ("put", 2),
         ("arm", 1),
         ("release", 1),
+        ("fork", 1),
         ("cancel", 0),
         ("destroy", 0),
     ];
@@ -29,8 +30,7 @@ fn the_rendezvous_of_a_stream_share_system_calls() {
     const SIZE: u64 = 50_003;
     const WINDOW: u64 = 40;
     let newest = [("late=1", 1), ("failures=1", 1), ("sleeping=1", 1), ("", 3)];
-    let rows = (Ucx::all().into_iter().map(|ucx| (ucx, ("", 1))))
-        .chain(newest.map(|row| (Ucx::NEWEST, row)));
+    let rows = (Ucx::all().map(|ucx| (ucx, ("", 1)))).chain(newest.map(|row| (Ucx::NEWEST, row)));
     each(rows, |&(ucx, (words, senders))| {
         let words = format!("window size={SIZE} ranks={} {words}", senders + 1);
         let outcome = run_quietly(ucp_on(ucx, &words).envs([

@@ -106,7 +106,7 @@ unsafe extern "C" fn pending_purge<T: Transport>(
 }
 
 extern "C" fn flush<T: Transport>(ep: &Ep<T>, flags: c_uint, notice: Option<Notice>) -> Status {
-    let is_idle = !ep.enlisted.get() && !ep.iface().state.has_deferred();
+    let is_idle = !ep.enlisted.get() && !T::has_deferred(ep);
     if flags == 0 && ep.is_unhindered() && is_idle && ep.unreported.get() == Status::OK {
         // All operations are done on return, and later stores must not pass them.
         fence(Release);
@@ -123,7 +123,7 @@ extern "C" fn flush_thoroughly<T: Transport>(
 ) -> Status {
     status(|| {
         let cancels = flags & UCT_FLUSH_FLAG_CANCEL != 0;
-        if !cancels {
+        if !cancels && T::has_deferred(ep) {
             ep.iface().state.make_deferred();
         }
         T::hurry(ep);
@@ -154,7 +154,7 @@ extern "C" fn flush_thoroughly<T: Transport>(
 
 extern "C" fn order<T: Transport>(ep: &Ep<T>, _flags: c_uint) -> Status {
     status(|| {
-        ep.iface().state.make_deferred();
+        T::has_deferred(ep).then(|| ep.iface().state.make_deferred());
         fence(SeqCst);
         T::fence(ep);
         Ok(())

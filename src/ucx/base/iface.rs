@@ -214,7 +214,7 @@ extern "C" fn event_arm<T: Transport>(iface: &Iface<T>, events: c_uint) -> Statu
         };
         // A get is part of a receive.
         let heeds_sends = events & flags::UCT_EVENT_SEND_COMP != 0 || !T::HAS_MESSAGES;
-        let may_sleep = !iface.state.has_deferred()
+        let may_sleep = !iface.state.any_deferred()
             && (!heeds_sends || sends_allow())
             && (events & flags::UCT_EVENT_RECV == 0 || iface.state.arm());
         if may_sleep { Ok(()) } else { Err(Status::BUSY) }

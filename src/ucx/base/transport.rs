@@ -68,13 +68,6 @@ pub trait Interface: State {
     fn poll_quickly(iface: &Iface<Self>) -> usize {
         Self::poll(iface)
     }
-    /// Whether operations are left for the next poll, which their endpoints do not know of.
-    #[inline(always)]
-    fn has_deferred(&self) -> bool {
-        false
-    }
-    /// Makes those now, and leaves their completions to their endpoints.
-    fn make_deferred(&self) {}
     /// Called every thousand polls or so.
     fn beat(&self) {}
     /// Housekeeping, some ten times a second while the interface is polled.
@@ -100,6 +93,18 @@ pub trait Endpoints: State {
 
 /// Operations that outlast their call.
 pub trait Completions: State {
+    /// Whether some are left for the interface's next poll. They do not make their endpoints busy.
+    #[inline(always)]
+    fn any_deferred(&self) -> bool {
+        false
+    }
+    /// The same for one endpoint. UCX's own thread may flush an idle one, and must leave the interface alone.
+    #[inline(always)]
+    fn has_deferred(_: &Ep<Self>) -> bool {
+        false
+    }
+    /// Makes them all now, and leaves their completions to their endpoints.
+    fn make_deferred(&self) {}
     fn is_busy(_: &Ep<Self>) -> bool {
         false
     }

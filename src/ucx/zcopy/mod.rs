@@ -6,6 +6,7 @@
 //!
 //! [`ErrorMode`]: crate::rma::remote_key::ErrorMode
 
+mod deferral;
 mod state;
 mod transfers;
 mod transport;

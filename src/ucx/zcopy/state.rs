@@ -12,7 +12,6 @@ use crate::rma::cooperate::{Helper, Initiator, JobTable, Outstanding};
 use crate::rma::deferred::Deferred;
 use crate::rma::relay::{Feeder, Paces};
 use crate::shm::arena::Block;
-use crate::ucx::abi::Status;
 use crate::ucx::base::objects::{Ep, State};
 use crate::ucx::base::pending::Notice;
 
@@ -33,6 +32,8 @@ pub struct EpState {
     pub(super) peer: RefCell<Option<Arc<Peer>>>,
     /// Completions fire in order, each once the jobs before it have ended.
     pub(super) in_progress: RefCell<VecDeque<Entry>>,
+    /// Its share of the interface's.
+    pub(super) deferred_gets: Cell<usize>,
     pub(super) fenced: Cell<bool>,
 }
 
@@ -47,30 +48,6 @@ impl<const SAFE: bool> State for Zcopy<SAFE> {
 }
 
 impl<const SAFE: bool> Zcopy<SAFE> {
-    /// Makes and completes the deferred gets, and counts them. Those that callbacks add are left for later.
-    #[inline(always)]
-    pub(super) fn complete_deferred(&self) -> usize {
-        let count = self.deferred.count();
-        if count == 0 || self.deferred.expects_more() {
-            return 0;
-        }
-        for _ in 0..count {
-            match self.deferred.next(&self.helper.access) {
-                Some(((_, notice), Ok(()))) => notice.fire(Status::OK),
-                Some(((ep, notice), failure)) => ep.notify_later(notice, failure),
-                None => break,
-            }
-        }
-        count
-    }
-
-    /// Makes them, and leaves their completions to their endpoints.
-    pub(super) fn hand_over_deferred(&self) {
-        while let Some(((ep, notice), outcome)) = self.deferred.next(&self.helper.access) {
-            ep.notify_later(notice, outcome);
-        }
-    }
-
     /// Does what peers have rung for, and counts it.
     #[inline(never)]
     pub(super) fn answer(&self) -> usize {
@@ -87,11 +64,6 @@ impl<const SAFE: bool> Ep<Zcopy<SAFE>> {
     pub(super) fn queue(&self, entry: Entry) {
         self.state.in_progress.borrow_mut().push_back(entry);
         self.enlist();
-    }
-
-    pub(super) fn notify_later(&self, notice: Notice, outcome: Result<()>) {
-        self.queue(Entry::Ended(outcome));
-        self.queue(Entry::Notify(notice));
     }
 
     /// Ends the jobs that can end, which frees their places in the table. Calls nobody back. Returns

@@ -31,7 +31,7 @@ fn is_of_window(key: &RemoteKey) -> bool {
 fn admit<const SAFE: bool>(ep: &Ep<Zcopy<SAFE>>) -> Result<(), Status> {
     ep.is_next()?;
     // As in UCX's cma, a put does not overtake a get.
-    ep.iface().state.hand_over_deferred();
+    (ep.has_deferred()).then(|| ep.iface().state.hand_over_deferred());
     ep.is_past_fence().then_some(()).ok_or(Status::NO_RESOURCE)
 }
 
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn zcopy<const SAFE: bool, const PUTS: bool>(
             if enter(|| deferred::suits(key, get) && !may_get_help(access, key, get.len())) =>
         {
             return status(|| {
-                (ep.iface().state.deferred).push(rkey.share()?, get, (ep.shared(), notice));
+                ep.defer(rkey.share()?, get, notice);
                 Err(Status::INPROGRESS)
             });
         }

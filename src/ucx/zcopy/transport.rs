@@ -111,16 +111,7 @@ impl<const SAFE: bool> Interface for Zcopy<SAFE> {
 
     #[inline(always)]
     fn looks_idle(&self) -> bool {
-        !self.helper.was_rung() && !self.has_deferred()
-    }
-
-    #[inline(always)]
-    fn has_deferred(&self) -> bool {
-        self.deferred.count() != 0
-    }
-
-    fn make_deferred(&self) {
-        self.hand_over_deferred();
+        !self.helper.was_rung() && !self.any_deferred()
     }
 
     fn tick(&self) {
@@ -140,6 +131,7 @@ impl<const SAFE: bool> Endpoints for Zcopy<SAFE> {
             paces: Paces::default(),
             peer: RefCell::new(peer),
             in_progress: RefCell::default(),
+            deferred_gets: Cell::new(0),
             fenced: Cell::new(false),
         })
     }
@@ -187,11 +179,29 @@ impl<const SAFE: bool> Endpoints for Zcopy<SAFE> {
 }
 
 impl<const SAFE: bool> Completions for Zcopy<SAFE> {
+    #[inline(always)]
+    fn any_deferred(&self) -> bool {
+        self.deferred.count() != 0
+    }
+
+    #[inline(always)]
+    fn has_deferred(ep: &Ep<Self>) -> bool {
+        ep.has_deferred()
+    }
+
+    fn make_deferred(&self) {
+        self.hand_over_deferred();
+    }
+
     fn is_busy(ep: &Ep<Self>) -> bool {
         !ep.state.in_progress.borrow().is_empty()
     }
 
     fn advance(ep: &Ep<Self>) -> usize {
+        // The error handler comes next, and may destroy the endpoint.
+        if ep.is_working().is_err() && ep.has_deferred() {
+            ep.iface().state.hand_over_deferred();
+        }
         ep.settle();
         let next_finished = || {
             let mut entries = ep.state.in_progress.borrow_mut();
@@ -217,9 +227,7 @@ impl<const SAFE: bool> Completions for Zcopy<SAFE> {
     }
 
     fn cancel(ep: &Ep<Self>) {
-        for (_, notice) in (ep.iface().state.deferred).cancel(|it| std::ptr::eq(&*it.0, ep)) {
-            ep.notify_later(notice, Err(Error::Cancelled));
-        }
+        ep.cancel_deferred();
         for entry in ep.state.in_progress.borrow_mut().iter_mut() {
             if let Entry::Running(job) = entry {
                 job.cancel();
