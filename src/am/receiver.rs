@@ -148,10 +148,12 @@ impl Receiver {
             && self.mailbox.control.requests.load(Relaxed) == 0
     }
 
-    /// The next message is likely to be like the last one that outgrew its slot.
+    /// The next message is likely to take several lines, although the last did not.
     #[inline(always)]
-    pub fn expect_payload(&self) {
-        self.prefetcher.expect_payload();
+    pub fn expect_long(&self) {
+        if let Some(slot) = self.mailbox.fastbox_slots.get(self.watched.get().place) {
+            self.prefetcher.expect_long(slot);
+        }
     }
 
     /// Call it every thousand polls or so. Returns whether to wake whoever sleeps on this mailbox.

@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::hash::mix;
 
 /// Changes with any layout that two processes share. Different versions do not reach each other.
-pub const VERSION: u8 = 9;
+pub const VERSION: u8 = 10;
 const MAGIC: [u8; 2] = *b"xs";
 
 /// What a peer needs to find a process's arena.

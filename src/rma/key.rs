@@ -1,6 +1,8 @@
 //! Keys, as they travel between processes.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use std::mem::offset_of;
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::os::pages;
 use crate::peer::wire::{ProcessId, Record};
@@ -31,6 +33,11 @@ pub struct Backing {
     pub start: u64,
     pub len: u64,
 }
+
+/// A key without a backing. With it a rendezvous's request fits in a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct BareKey([u8; offset_of!(Key, backing)]);
 
 /// What a key lets its holder do.
 pub mod rights {
@@ -107,6 +114,28 @@ impl Key {
 impl Record for Key {
     const TAG: u8 = b'k';
     const NAME: &'static str = "key";
+}
+
+impl Record for BareKey {
+    const TAG: u8 = b'b';
+    const NAME: &'static str = Key::NAME;
+}
+
+impl BareKey {
+    #[inline(always)]
+    pub fn of(key: &Key) -> Option<Self> {
+        let start = key.as_bytes().first_chunk().filter(|_| !key.is_mappable());
+        start.copied().map(Self)
+    }
+}
+
+impl From<BareKey> for Key {
+    #[inline(always)]
+    fn from(BareKey(bytes): BareKey) -> Self {
+        let mut key = Self::new_zeroed();
+        key.as_mut_bytes()[..bytes.len()].copy_from_slice(&bytes);
+        key
+    }
 }
 
 impl Direction {

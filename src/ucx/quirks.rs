@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::flags::UCT_AM_ID_MAX;
 use crate::error::Error;
+use crate::peer::wire::Record;
 
 /// A wire-up request.
 pub const WIREUP: u8 = 1;
@@ -78,6 +79,22 @@ pub fn find_key(request: &[u8], len: usize, prefix: &[u8; 4]) -> Option<(Offer, 
         end = place.end;
     }
     None
+}
+
+/// The request with another key in that place, which is no longer than the old one.
+#[inline(always)]
+pub fn replace_key<'a, R: Record>(
+    request: &[u8],
+    place: Range<usize>,
+    key: &R,
+    room: &'a mut [u8],
+) -> &'a [u8] {
+    let (end, rest) = (place.start + R::PACKED_LEN, &request[place.end..]);
+    room[..place.start].copy_from_slice(&request[..place.start]);
+    room[place.start - 1] = R::PACKED_LEN as u8;
+    key.pack(&mut room[place.start..end]);
+    room[end..end + rest.len()].copy_from_slice(rest);
+    &room[..end + rest.len()]
 }
 
 // The buffer that the tagged request now being delivered offers, or 0.

@@ -45,9 +45,13 @@ impl Prefetcher {
         self.expected.take();
     }
 
+    /// For a message that outgrows the first line of this slot, and goes to the ring if the last such did.
     #[inline(always)]
-    pub fn expect_payload(&self) {
-        self.expected.set(self.next_payload.take());
+    pub fn expect_long(&self, slot: &Slot) {
+        self.expected.set(match self.next_payload.take() {
+            Lines { len: 0, .. } => Lines::at(slot, CACHE_LINE),
+            payload => payload,
+        });
     }
 
     /// For `len` bytes in a slot, in a conversation.

@@ -94,7 +94,9 @@ impl Prewriter {
                 // Both tails lie on one line, which a look at either has fetched.
                 Some(_) => {
                     let ring_moved = || fastbox.ring.set_tail(fastbox.read_ring_tail(mailbox));
-                    fastbox.look_for_slots(mailbox) & (!fastbox.has_ring() || ring_moved())
+                    let uses_ring =
+                        fastbox.has_ring() && fastbox.ring.head() != fastbox.ring.tail();
+                    fastbox.look_for_slots(mailbox) & (!uses_ring || ring_moved())
                 }
             });
         self.distance.is_far()

@@ -75,7 +75,8 @@ fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
         quirks::READY_TO_SEND => rendezvous::deliver_request(iface, payload, call),
         quirks::FETCHED | quirks::READY_TO_RECEIVE => {
             state.access.context.outgoing.add(-1);
-            state.receiver.expect_payload();
+            // A peer that has taken our message often answers with a request of its own.
+            state.receiver.expect_long();
             call();
         }
         _ => call(),

@@ -6,7 +6,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::state::{Am, Connection};
 use crate::cpu::copy::copy;
 use crate::peer::wire::Record;
-use crate::rma::key::Key;
+use crate::rma::key::{BareKey, Key};
 use crate::rma::staging::{self, Receiver, Way};
 use crate::span::{Span, SpanMut, covers};
 use crate::ucx::abi::Status;
@@ -16,7 +16,7 @@ use crate::ucx::quirks::{self, Offer};
 /// Room for a request with the keys of several domains.
 const REQUEST_BYTES: usize = 512;
 
-/// Has `send` send a request, which is given without its first word. Our key in it may gain a staged copy, or advice.
+/// Has `send` send a request, which is given without its first word. Our key in it may gain a staged copy or advice, and lose what it does not need.
 ///
 /// # Safety
 /// The request is UCP's, which lends the buffer that it offers.
@@ -48,16 +48,18 @@ pub unsafe fn send_request(
             };
             (context.stager).choose(buffer, receiver, &ep.state.offered)
         });
-        let flags = key.flags;
+        let packed_flags = key.flags;
         key.flags |= way.advice() | if is_stream { Key::STREAMED } else { 0 };
         // A congested receiver is far behind.
         let staging = (way == Way::Staged && !sender.is_congested()).then(|| {
             (context.stager).begin(&context.local.header.stage, &mut key, buffer, peer.id.token)
         });
-        if flags != { key.flags } {
-            let changed = &mut [0; REQUEST_BYTES][..request.len()];
-            changed.copy_from_slice(request);
-            key.pack(&mut changed[place]);
+        let (bare, mut room) = (BareKey::of(&key), [0; REQUEST_BYTES]);
+        if bare.is_some() || packed_flags != { key.flags } {
+            let changed = match bare {
+                Some(bare) => quirks::replace_key(request, place, &bare, &mut room),
+                None => quirks::replace_key(request, place, &key, &mut room),
+            };
             send(Span::of(changed))?;
             if let Some(staging) = staging.flatten() {
                 staging.copy(is_far.flatten() == Some(true));

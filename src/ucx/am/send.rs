@@ -245,7 +245,7 @@ unsafe extern "C" fn request(
     status(|| unsafe {
         let request = slice::from_raw_parts(payload, len as usize);
         rendezvous::send_request(ep, request, |request| {
-            any_short(ep, id, header, request.as_ptr(), len).into_result()
+            any_short(ep, id, header, request.as_ptr(), request.len() as c_uint).into_result()
         })
     })
 }

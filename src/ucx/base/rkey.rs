@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::transport::Offer;
 use crate::error::Error;
-use crate::rma::key::Key;
+use crate::rma::key::{BareKey, Key};
 use crate::rma::remote_key::RemoteKey;
 use crate::rma::spare_keys;
 use crate::runtime::Runtime;
@@ -79,8 +79,13 @@ pub(super) unsafe extern "C" fn unpack_13<T: Offer>(
     status(
         #[inline(always)]
         || {
-            // SAFETY: UCX passes what a peer's `mkey_pack` wrote.
-            let wire = unsafe { read_record::<Key>(packed, None) }?;
+            // SAFETY: UCX passes what a peer's `mkey_pack` wrote, or what its request made of that.
+            let wire = unsafe {
+                match read_record::<BareKey>(packed, None) {
+                    Ok(bare) => bare.into(),
+                    Err(_) => read_record::<Key>(packed, None)?,
+                }
+            };
             let spare = is_for_one_message::<T>().then(|| spare_keys::renew(wire, T::KIND));
             let key = spare
                 .flatten()
