@@ -18,7 +18,7 @@ use crate::peer::wire::{Address, Record};
 use crate::rma::access::Access;
 use crate::rma::context::Context;
 use crate::rma::cooperate::{Helper, JobTable, fuzzing as job};
-use crate::rma::key::{Key, rights};
+use crate::rma::key::{BareKey, Key, rights};
 use crate::rma::many;
 use crate::rma::registry::{Allocation, Registration};
 use crate::rma::remote_key::{ErrorMode, RemoteKey};
@@ -236,6 +236,7 @@ pub fn address(bytes: &[u8]) -> bool {
 /// moved any bytes.
 pub fn key(bytes: &[u8]) -> bool {
     parse::<Key>(bytes);
+    parse::<BareKey>(bytes);
     let mut input = Input(bytes);
     let memory = Fenced::new(input.below(2) == 1, rights::ALL);
     let real = memory.registration.key(None, input.below(2) == 1);

@@ -100,7 +100,7 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rma::key::Key;
+    use crate::rma::key::{BareKey, Key};
 
     fn refuses_all_damage<R: Record + PartialEq + std::fmt::Debug>() {
         let mut random = fastrand::Rng::with_seed(3);
@@ -125,5 +125,6 @@ mod tests {
     fn a_cut_or_flipped_record_is_refused() {
         refuses_all_damage::<Address>();
         refuses_all_damage::<Key>();
+        refuses_all_damage::<BareKey>();
     }
 }

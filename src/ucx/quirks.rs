@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::abi::flags::UCT_AM_ID_MAX;
 use crate::error::Error;
@@ -53,7 +53,7 @@ pub const MAX_BCOPY: usize = 8 << 10;
 pub const MAX_CHEAPLY_KEPT: usize = 1024;
 
 /// What follows the first word of a rendezvous's request. The keys come next.
-#[derive(FromBytes, IntoBytes)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct Offer {
     _ids: [u64; 2],
@@ -139,5 +139,37 @@ pub fn may_connect_later(error: Error) -> bool {
         Error::NoAnswer => true,
         Error::PeerGone | Error::Unreachable(_) => IN_WIREUP.get(),
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+    use crate::rma::key::{BareKey, Key};
+
+    #[test]
+    fn a_shorter_key_leaves_the_rest_of_its_request_as_it_was() {
+        let mut key = Key::new_zeroed();
+        (key.start, key.len) = (5, 7);
+        let request_with = |key: &[u8]| {
+            let (offer, domains) = (Offer::new_zeroed(), 0b1011u64.to_ne_bytes());
+            let keys = [&[2, 9, 9, key.len() as u8], key, &[1, 9]].concat();
+            [offer.as_bytes(), &domains, &[0], &keys, b"distances"].concat()
+        };
+        let (bare, mut room) = (BareKey::of(&key).unwrap(), [0; 200]);
+        let (mut whole, mut short) = ([0; Key::PACKED_LEN], [0; BareKey::PACKED_LEN]);
+        key.pack(&mut whole);
+        bare.pack(&mut short);
+        let request = request_with(&whole);
+        let (_, place) = find_key(&request, Key::PACKED_LEN, &Key::PREFIX).unwrap();
+        assert_eq!(
+            replace_key(&request, place, &bare, &mut room),
+            request_with(&short)
+        );
+        assert_eq!(BareKey::unpack(&short).map(Key::from), Ok(key));
+        key.flags |= Key::IN_ARENA;
+        assert_eq!(BareKey::of(&key), None);
     }
 }
