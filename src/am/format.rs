@@ -37,7 +37,8 @@ const RING_BOUNDS: [usize; RINGS + 1] = [
 /// Each payload in a ring takes a multiple of this.
 pub const RING_SPACING: usize = sized(1024, CACHE_LINE);
 const SMALL_CELLS_PER_LARGE: usize = 3;
-const LARGE_CELL: usize = MAX_MESSAGE.next_multiple_of(APART);
+/// Whole pages, for speed. The first must not start a page: string copies to just after their source are slow.
+const LARGE_CELL: usize = MAX_MESSAGE.next_multiple_of(sized(4096, APART));
 /// So many processes can be told apart as the writers of FIFO slots.
 const SENDERS: usize = sized(4096, 4);
 const TICKETS: usize = sized(32 << 10, 2);
