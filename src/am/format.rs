@@ -37,8 +37,9 @@ const RING_BOUNDS: [usize; RINGS + 1] = [
 /// Each payload in a ring takes a multiple of this.
 pub const RING_SPACING: usize = sized(1024, CACHE_LINE);
 const SMALL_CELLS_PER_LARGE: usize = 3;
-/// Whole pages, for speed. The first must not start a page: string copies to just after their source are slow.
-const LARGE_CELL: usize = MAX_MESSAGE.next_multiple_of(sized(4096, APART));
+/// Large cells lie whole pages apart, for speed.
+const CELL_PAGE: usize = sized(4096, APART);
+const LARGE_CELL: usize = MAX_MESSAGE.next_multiple_of(CELL_PAGE);
 /// So many processes can be told apart as the writers of FIFO slots.
 const SENDERS: usize = sized(4096, 4);
 const TICKETS: usize = sized(32 << 10, 2);
@@ -123,8 +124,8 @@ impl Geometry {
 
     /// The start of each part between [`Control`] and the rings, and the end of the last.
     fn offsets(self) -> [usize; 11] {
-        let mut end = size_of::<Control>();
-        [
+        const LARGE_CELLS: usize = 7;
+        let lengths = [
             8 * self.fifo_slots(),
             8 * self.cells(),
             self.fastboxes * size_of::<Tails>(),
@@ -136,10 +137,15 @@ impl Geometry {
             self.fastboxes * self.slots * size_of::<Slot>(),
             8 * TICKETS,
             0,
-        ]
-        .map(|len| {
-            let start = end.next_multiple_of(APART);
-            end = start + len;
+        ];
+        let mut end = size_of::<Control>();
+        std::array::from_fn(|part| {
+            let mut start = end.next_multiple_of(APART);
+            // A string copy is slow to just after its source's place in a page, and sources often start one.
+            if part == LARGE_CELLS && start.is_multiple_of(CELL_PAGE) {
+                start += APART;
+            }
+            end = start + lengths[part];
             start
         })
     }
@@ -454,4 +460,22 @@ pub fn arrived(envelope: &Word, count: u64) -> Option<Envelope> {
 pub fn claim(holder: &Word, us: u64) -> bool {
     // Acquire pairs with the release that freed it: its last contents have been read.
     holder.load(Relaxed) == 0 && holder.compare_exchange(0, us, Acquire, Relaxed).is_ok()
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_large_cell_starts_a_page() {
+        for (fastboxes, large_cells) in (0..=MAX_FASTBOXES).flat_map(|it| [(it, 32), (it, 64)]) {
+            let geometry = Geometry {
+                fastboxes,
+                slots: 128,
+                large_cells,
+            };
+            let [.., start, end, _, _] = geometry.offsets();
+            assert!(end - start == large_cells * LARGE_CELL && !start.is_multiple_of(CELL_PAGE));
+        }
+    }
 }
