@@ -192,6 +192,12 @@ impl Stager {
         self.credit.store(credit.min(KEPT_BYTES), Relaxed);
     }
 
+    /// Whether offers have lately gone both ways at once.
+    #[inline(always)]
+    pub fn is_crossing(&self) -> bool {
+        self.crossings.load(Relaxed) != 0
+    }
+
     /// Call it now and then.
     pub fn tick(&self) {
         (self.pinning.iter()).for_each(|it| it.was_timed.store(false, Relaxed));

@@ -75,8 +75,10 @@ fn deliver_any(iface: &Iface<Am>, marked: u8, mut payload: Span) {
         quirks::READY_TO_SEND => rendezvous::deliver_request(iface, payload, call),
         quirks::FETCHED | quirks::READY_TO_RECEIVE => {
             state.access.context.outgoing.add(-1);
-            // A peer that has taken our message often answers with a request of its own.
-            state.receiver.expect_long();
+            // The peer's own request may follow. If ours cross, it is being written, and a poll would delay it.
+            if !state.access.context.stager.is_crossing() {
+                state.receiver.expect_long();
+            }
             call();
         }
         _ => call(),
