@@ -187,7 +187,15 @@ impl Rig {
 fn a_get_of_any_length_and_alignment_arrives_with_or_without_a_feeder() {
     let (rig, mut random) = (Rig::new(rights::GET), fastrand::Rng::with_seed(2));
     let other = End::new(&RUNTIME.context);
-    let edges = [MIB - 1, MIB, MIB + 1, 8 * MIB, 8 * MIB + 1, 33 * MIB + 5];
+    let edges = [
+        MIB - 1,
+        MIB,
+        MIB + 1,
+        8 * MIB,
+        8 * MIB + 1,
+        17 * MIB + 5,
+        33 * MIB + 5,
+    ];
     for len in Vec::from_iter((0..20).map(|_| random.usize(MIB / 2..3 * MIB)).chain(edges)) {
         let offset = random.usize(..5000);
         assert_eq!(rig.get(&rig.owner.feeder, offset, len), (len, len));
